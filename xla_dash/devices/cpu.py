@@ -1,0 +1,78 @@
+"""XLA's CPU device: the real tracer and compiler, with replicas as processes joined by gloo."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from xla_dash.devices.base import Device, MemoryGauge
+
+_GRAPH_SIZES = re.compile(
+    r"Graph input size: ([\d.]+) GB\n.*output size: ([\d.]+) GB\n.*Aliased Input size: ([\d.]+) GB\n"
+    r".*Intermediate tensor size: ([\d.]+) GB"
+)
+
+
+class CpuGauge(MemoryGauge):
+    """The CPU runtime reports no memory, but its compiler states each graph's buffers."""
+
+    source = "weights and optimizer state (the CPU device reports none)"
+
+    def __init__(self) -> None:
+        self._report: Path | None = None
+        self._offset = 0
+        self._by_batch: dict[object, int] = {}
+        self._latest = 0
+
+    def prepare(self, scratch: Path) -> None:
+        if not any(name.startswith("PT_XLA_DEBUG") for name in os.environ):
+            self._report = scratch / f"graphs-{os.getpid()}.txt"
+            self._report.touch()
+            os.environ.update(PT_XLA_DEBUG_LEVEL="1", PT_XLA_DEBUG_FILE=str(self._report))
+            self.source = "buffers of the step's graph, from the CPU compiler"
+
+    def read(self, batch: object, compiled: bool, resident: Callable[[], int]) -> int:
+        if compiled or not self._latest:
+            self._by_batch[batch] = max(self._by_batch.get(batch, 0), resident(), *self._new_graphs())
+        self._latest = self._by_batch.get(batch, self._latest)
+        return self._latest
+
+    def _new_graphs(self) -> list[int]:
+        if self._report is None:
+            return []
+        with self._report.open(errors="replace") as file:
+            file.seek(self._offset)
+            sizes = [map(float, found) for found in _GRAPH_SIZES.findall(file.read())]
+            self._offset = file.tell()
+        return [
+            int((inputs + outputs - shared + scratch) * 2**30) for inputs, outputs, shared, scratch in sizes
+        ]
+
+
+class Cpu(Device):
+    name = "CPU"
+
+    def count(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def replica_counts(self) -> list[int]:
+        # More replicas than cores is slow but useful: it shows what eight TPU workers do to host RAM.
+        return list(range(1, max(8, self.count()) + 1))
+
+    def explain_counts(self) -> str:
+        return f"the CPU device runs at most {self.replica_counts()[-1]} replicas on this machine"
+
+    def launch(self, replica: Callable[[int], None], nprocs: int, scratch: Path) -> None:
+        from xla_dash.devices import gloo
+        from xla_dash.devices.forking import fork_replicas
+
+        def joined(rank: int) -> None:
+            gloo.join(rank, nprocs, scratch)
+            replica(rank)
+
+        fork_replicas(joined, nprocs)
+
+    def memory_gauge(self) -> MemoryGauge:
+        return CpuGauge()

@@ -1,0 +1,1 @@
+"""Starts, supervises and stops workers. Only the warm parent imports torch."""

@@ -1,0 +1,3 @@
+"""Built-in workloads that need no download."""
+
+LESSONS = ("quickstart",)

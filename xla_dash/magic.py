@@ -1,0 +1,74 @@
+"""`%xla_dash` and `%%xla_dash`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from xla_dash.stored import Run
+
+_PROG = "%xla_dash"
+_USAGE = """\
+Train on XLA with live plots of host RAM, device memory, compiles and loss.
+
+%xla_dash                                 earlier runs, and a lesson to try
+%xla_dash [options] train.py --lr 1e-4    a script, -m module or installed Python command
+%xla_dash [options] train                 a function defined in the notebook
+%%xla_dash [options]                      the cell's own code
+%xla_dash trainer                         a Trainer that already exists; implies --here
+%xla_dash xla_dash_runs/baseline          a run's folder, finished or still being written
+%xla_dash [options] demo                  a small transformer that needs no download
+
+It returns the Run, so `run = %xla_dash train` gives you `run.result`.
+"""
+
+
+def _help() -> str:
+    from xla_dash.settings import make_parser
+
+    return _USAGE + "\noptions:" + make_parser(_PROG).format_help().partition("options:")[2]
+
+
+def register(shell: InteractiveShell) -> None:
+    def xla_dash(line: str, cell: str | None = None) -> Run | None:
+        return _run_magic(shell, line, cell)
+
+    xla_dash.__doc__ = _help()
+    shell.register_magic_function(xla_dash, "line_cell")
+
+
+def _run_magic(shell: InteractiveShell, line: str, cell: str | None) -> Run | None:
+    # Imported here, so that `%load_ext` is instant.
+    from xla_dash import api, settings, stored, targets
+    from xla_dash.errors import XlaDashError
+    from xla_dash.record import folder
+    from xla_dash.views import default_viewer
+
+    words = targets.split_words(line)
+    if words[:1] in (["-h"], ["--help"]):
+        print(_help())
+        return None
+    options, rest = settings.parse_with_demo(words, _PROG)
+    viewer = default_viewer(interactive=True)
+
+    if cell is not None:
+        if rest:
+            raise XlaDashError(
+                f"%%xla_dash runs the cell's own code. For {rest[0]}, use %xla_dash with one %."
+            )
+        # The blank lines keep a traceback's line numbers those of the cell.
+        blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
+        code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
+        return api.launch(lambda: targets.Cell(code, shell.user_ns), options, viewer)
+    if not rest:
+        demo = settings.parse_with_demo(["demo"], _PROG)[1]
+        viewer.show_earlier(options, api.rerun_with(lambda: targets.resolve(demo)))
+        return None
+    if len(rest) == 1 and folder.is_run(Path(rest[0]).expanduser()):
+        opened = stored.load(rest[0])
+        viewer.show(opened, "This run was opened from its folder. Name its target to run it again.")
+        return opened
+    return api.launch(lambda: targets.resolve(rest, shell.user_ns), options, viewer)

@@ -1,0 +1,62 @@
+"""The toggles, Run and Stop."""
+
+from __future__ import annotations
+
+import ipywidgets as widgets
+import msgspec
+
+from xla_dash.devices.base import Device
+from xla_dash.settings import Settings
+
+
+class Controls:
+    def __init__(self, settings: Settings, device: Device, why_fixed: str | None) -> None:
+        """`why_fixed` says why nothing can be run from here, if that is so."""
+        self._settings = settings
+        self._why_fixed = why_fixed
+        snug = widgets.Layout(width="auto", margin="2px 14px 2px 0")
+        self.bucketing = widgets.Checkbox(
+            settings.bucketing, description="bucketing", indent=False, layout=snug
+        )
+        self.bf16 = widgets.Checkbox(bool(settings.bf16), description="bf16", indent=False, layout=snug)
+        nprocs = settings.nprocs if isinstance(settings.nprocs, int) else 1
+        counts = sorted({*device.replica_counts(), nprocs})
+        self.nprocs = widgets.Dropdown(
+            options=counts,
+            value=nprocs,
+            description="nprocs",
+            layout=snug,
+            style={"description_width": "initial"},
+        )
+        narrow = widgets.Layout(width="84px")
+        self.run = widgets.Button(description="Run", button_style="primary", layout=narrow)
+        self.stop = widgets.Button(description="Stop", layout=narrow, disabled=True)
+
+        for control in (self.bucketing, self.bf16, self.nprocs, self.run):
+            control.disabled = why_fixed is not None
+        self.nprocs.disabled |= len(counts) == 1
+        reason = why_fixed or (f"nprocs is fixed: {device.explain_counts()}." if len(counts) == 1 else "")
+        self.bf16.observe(self._choose_precision, "value")
+        self.box = widgets.HBox(
+            [self.bucketing, self.bf16, self.nprocs, self.run, self.stop, widgets.Label(reason)],
+            layout=widgets.Layout(flex_flow="row wrap", align_items="center"),
+        )
+        self.box.add_class("xd-controls")
+
+    def _choose_precision(self, _: object) -> None:
+        # Until the box is touched, the precision stays as the target says.
+        on = self.bf16.value
+        self._settings = msgspec.structs.replace(
+            self._settings, bf16=on, bf16_weights=self._settings.bf16_weights and on
+        )
+
+    @property
+    def settings(self) -> Settings:
+        return msgspec.structs.replace(
+            self._settings, bucketing=self.bucketing.value, nprocs=self.nprocs.value, out=None
+        )
+
+    def reflect(self, running: bool, stopping: bool) -> None:
+        self.run.disabled = running or self._why_fixed is not None
+        self.stop.disabled = not running
+        self.stop.description = "Kill" if running and stopping else "Stop"

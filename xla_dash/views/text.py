@@ -1,0 +1,63 @@
+"""A run in words: the status line and the report."""
+
+from __future__ import annotations
+
+from xla_dash import figures
+from xla_dash.comparison import COLUMNS, tabulate
+from xla_dash.record import folder
+from xla_dash.record.reader import Record
+from xla_dash.stored import Run
+from xla_dash.units import counted, format_number, format_seconds
+
+
+def _activity(record: Record) -> tuple[str, float]:
+    """What the run is doing, and for how long it has been."""
+    doing = record.ranks[0].doing
+    if record.end:
+        return record.status, 0.0
+    if folder.stop_requests(record.path):
+        return "stopping", 0.0
+    return (doing.activity, record.seconds - doing.time) if doing else ("importing", record.seconds)
+
+
+def status(run: Run, expected_steps: int | None = None) -> tuple[list[str], float | None]:
+    """The parts of the status line, and the share of the run that is done."""
+    with run.lock:
+        record = run.record
+        measured = figures.measure(record)
+        total = measured.total_steps or expected_steps
+        total = total if total and total >= measured.steps else None
+        left = figures.seconds_left(record, total) if total and not record.end else None
+    activity, lasted = _activity(record)
+    parts = [
+        activity
+        if record.end or activity in ("training", "stopping")
+        else f"{activity} for {max(lasted, 0):.0f} s"
+    ]
+    if measured.steps or total:
+        parts.append(f"step {measured.steps:,} of {total:,}" if total else f"step {measured.steps:,}")
+    parts.append(format_seconds(measured.seconds))
+    if left is not None:
+        parts.append(f"ETA {format_seconds(left)}")
+    if measured.steady_samples_per_second:
+        parts.append(f"{format_number(measured.steady_samples_per_second)} samples/s between compiles")
+    if measured.compiles or activity == "compiling":
+        compiling = (measured.compile_seconds or 0) + (lasted if activity == "compiling" else 0)
+        share = min(1, compiling / measured.seconds)
+        parts.append(f"{counted(measured.compiles or 0, 'compile')}, {share:.0%} of the time")
+    if measured.global_batch_size:
+        parts.append(f"global batch {measured.global_batch_size}")
+    return parts, measured.steps / total if total else None
+
+
+def messages(run: Run) -> list[str]:
+    return [*map(str, run.findings), *run.notes]
+
+
+def report(run: Run, with_error: bool = True) -> str:
+    rows = [*zip(COLUMNS, tabulate([run]).rows[0], strict=True)]
+    rows += [("Target", run.record.manifest.target), ("Folder", str(run.path))]
+    if patches := run.record.ranks[0].patches:
+        rows.append(("Patches", ", ".join(patches)))
+    table = "\n".join(f"{label:<18}{value}" for label, value in rows)
+    return "\n\n".join([table, *messages(run), *([run.error] if with_error and run.error else [])])

@@ -1,0 +1,1 @@
+"""What runs inside a training process: observing it, and applying the toggles."""

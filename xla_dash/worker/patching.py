@@ -1,0 +1,121 @@
+"""Reversible changes to other libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from packaging.specifiers import SpecifierSet
+
+if TYPE_CHECKING:
+    from xla_dash.worker.session import Session
+
+_ABSENT = object()
+Applier = Callable[["Session", Any], None]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change to another library's behaviour, made once `module` has been imported."""
+
+    name: str
+    reason: str
+    module: str
+    versions: str
+    wanted: Callable[[Session], bool]
+    apply: Applier
+
+    def fits_installed_version(self) -> bool:
+        package = sys.modules[self.module.partition(".")[0]]
+        version = str(getattr(package, "__version__", "")).partition("+")[0]
+        return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)
+
+
+def patch(
+    name: str, module: str, versions: str = "", when: Callable[[Session], bool] = lambda session: True
+) -> Callable[[Applier], Patch]:
+    """Declare a patch. The function's docstring is the reason that users see."""
+    return lambda apply: Patch(name, " ".join(str(apply.__doc__).split()), module, versions, when, apply)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    """Calls back after a module's import, so that a target imports what it likes, when it likes."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_call_back(module: ModuleType) -> None:
+            execute(module)
+            for callback in self.waiting.pop(name, []):
+                callback(module)
+
+        spec.loader.exec_module = execute_then_call_back  # type: ignore[method-assign]
+        return spec
+
+
+class Patcher(contextlib.ExitStack[None]):
+    """Makes changes, and undoes them all on `close`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._watcher = _ImportWatcher()
+        sys.meta_path.insert(0, self._watcher)
+        self.callback(sys.meta_path.remove, self._watcher)
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        previous = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if previous is _ABSENT:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, previous)
+
+    def wrap(self, owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+        """Decorates a function that takes the original, then the original's arguments."""
+
+        def install(wrapper: Callable[..., Any]) -> None:
+            original = getattr(owner, name)
+
+            @functools.wraps(original)
+            def replacement(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(original, *args, **kwargs)
+
+            static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            self.set(owner, name, staticmethod(replacement) if static else replacement)
+
+        return install
+
+    def when_imported(self, module: str, callback: Callable[[ModuleType], None]) -> None:
+        if module in sys.modules:
+            callback(sys.modules[module])
+        else:
+            self._watcher.waiting.setdefault(module, []).append(callback)
+
+
+def bind(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> inspect.BoundArguments:
+    """A call's arguments by name, however the caller passed them."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound

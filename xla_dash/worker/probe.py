@@ -1,0 +1,236 @@
+"""Turns what a training loop does into steps, losses and compile events, without changing it.
+
+A step is an optimizer update. It ends at the step boundary after the update, because that is where XLA
+compiles and runs it; failing that, where the next step begins.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+import torch
+
+from xla_dash.devices.base import MemoryGauge
+from xla_dash.record.schema import Activity, Compile, Doing, Facts, Steps
+from xla_dash.worker import batches, xla
+from xla_dash.worker.batches import Batch
+from xla_dash.worker.recorder import PERIOD_SECONDS, Recorder
+from xla_dash.worker.values import HeldValues, Point, Scalar, hold
+
+_P = ParamSpec("_P")
+MOST_METRICS = 32
+
+
+def _harmless(method: Callable[Concatenate[Probe, _P], None]) -> Callable[Concatenate[Probe, _P], None]:
+    """A fault in our observing must never end the user's run."""
+
+    @functools.wraps(method)
+    def guarded(probe: Probe, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            method(probe, *args, **kwargs)
+        except Exception as error:
+            probe.recorder.note(
+                f"Some figures are missing, and training went on. Please report this fault of xla_dash:"
+                f" {method.__name__} raised {type(error).__name__}: {str(error)[:200]}"
+            )
+
+    return guarded
+
+
+class Probe:
+    def __init__(self, recorder: Recorder, gauge: MemoryGauge) -> None:
+        self.recorder = recorder
+        self.counters = xla.Counters()
+        self.activity: Activity = "loading"
+        self.updates = 0
+        self._steps = 0
+        self._gauge: MemoryGauge | None = gauge
+        self._held = HeldValues()
+        self._metrics: set[str] = set()
+        self._next_read = 0.0
+        self._optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None
+
+        # The step under way.
+        self._begun = False
+        self._batch = self._graph_batch = Batch()
+        self._batch_is_fresh = False
+        self._counted: list[Batch] = []
+        self._losses: list[Scalar] = []
+        self._compiled = False
+        self._last_backward: Callable[[], torch.Tensor | None] = lambda: None
+        self._last_read: tuple[Callable[[], torch.Tensor | None], float] = (lambda: None, 0.0)
+
+        # Shared with the recorder's thread.
+        self._lock = threading.RLock()
+        self._rows: list[tuple[float, int | None, int | None, int | None]] = []
+        self._announced: Activity | None = None
+
+    @_harmless
+    def model_called(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch | None = None) -> None:
+        self._note_compiles()
+        training = torch.is_grad_enabled()
+        if training:
+            self._end_step()
+            self._begun = True
+        self.activity = "training" if training else "evaluating"
+        # Where a step calls several models, the first one is given the data.
+        if not self._batch_is_fresh:
+            self._batch = self._graph_batch = batch or batches.describe(args, kwargs)
+            self._batch_is_fresh = training
+
+    @_harmless
+    def batch_padded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._graph_batch = batches.describe(args, kwargs)
+
+    @_harmless
+    def backward_called(self, loss: Any) -> None:
+        self._end_step()
+        self._begun, self.activity = True, "training"
+        if self._batch_is_fresh:
+            self._counted.append(self._batch)
+            self._batch_is_fresh = False
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses.append(hold(loss))
+            self._last_backward = weakref.ref(loss)
+            if self._last_read[0]() is loss:
+                self._losses[-1].number = self._last_read[1]
+
+    @_harmless
+    def value_read(self, tensor: torch.Tensor, value: float) -> None:
+        """The target's own `loss.item()`: all that there is to go on in a loop that never syncs."""
+        self._last_read = (weakref.ref(tensor), value)
+        if self._losses and self._last_backward() is tensor:
+            self._losses[-1].number = value
+
+    @_harmless
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        shares_a_backward = self.updates > self._steps or (self.updates and not self._begun)
+        if shares_a_backward and optimizer is not self._optimizer():
+            return
+        self._end_step()
+        self._optimizer = weakref.ref(optimizer)
+        self.updates += 1
+        self._begun, self.activity = True, "training"
+
+    @_harmless
+    def boundary_passed(self) -> None:
+        self._end_step()
+        self._note_compiles()
+        self._batch_is_fresh = self._batch_is_fresh and self.activity == "training"
+
+    @_harmless
+    def log(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            try:
+                if name == "total_steps":
+                    self.recorder.write(Facts(total_steps=int(value)))
+                elif value is not None:
+                    self.add_point(name, [hold(value)])
+            except (TypeError, ValueError, RuntimeError):
+                self.recorder.note(
+                    f"xla_dash.log ignored `{name}`: it takes numbers and one-element tensors."
+                )
+
+    def add_point(
+        self, name: str, parts: list[Scalar], divisors: list[Scalar] | None = None, scale: float = 1
+    ) -> None:
+        if name not in self._metrics and len(self._metrics) >= MOST_METRICS and name != "loss":
+            self.recorder.note(f"Only the first {MOST_METRICS} metrics are recorded.")
+            return
+        self._metrics.add(name)
+        self._held.add(
+            self.recorder.redact(name[:100]), Point(self._current_step(), parts, divisors or [], scale)
+        )
+
+    def _current_step(self) -> int:
+        return self._steps + self._begun
+
+    def _end_step(self) -> None:
+        if self.updates == self._steps:
+            return
+        self._note_compiles()
+        losses, counted = self._losses, self._counted
+        with self._lock:
+            self._steps, self._begun = self.updates, False
+            self._losses, self._counted, self._batch_is_fresh = [], [], False
+        if losses and "loss" not in self._metrics:
+            self._held.add("loss", Point(self._steps, losses))
+        samples = sum(batch.samples or 0 for batch in counted) or None
+        tokens = sum(batch.tokens or 0 for batch in counted) or None
+        row = (self.recorder.now(), samples, tokens, self._device_bytes())
+        with self._lock:
+            self._rows.append(row)
+        if time.monotonic() >= self._next_read:
+            self._next_read = time.monotonic() + PERIOD_SECONDS
+            # Not this step's values: waiting for them would stall the device's pipeline.
+            self.recorder.write(*self._held.collect(before_step=self._steps))
+
+    def _device_bytes(self) -> int | None:
+        gauge, compiled, self._compiled = self._gauge, self._compiled, False
+        if gauge is None or not xla.is_started():
+            return None
+        try:
+            used = gauge.read(self._graph_batch.shapes, compiled, self._resident_bytes)
+        except Exception as error:
+            self._gauge = None
+            self.recorder.write(Facts(device_memory_source=f"unavailable: {str(error)[:200]}"))
+            return None
+        if self._steps == 1:
+            self.recorder.write(Facts(device_limit_bytes=gauge.limit, device_memory_source=gauge.source))
+        return used or None
+
+    def _resident_bytes(self) -> int:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            return 0
+        tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        tensors += [value for state in optimizer.state.values() for value in state.values()]
+        return sum(
+            t.numel() * t.element_size() for t in tensors if isinstance(t, torch.Tensor) and xla.on_device(t)
+        )
+
+    def _note_compiles(self, idle: bool = True) -> None:
+        if not self.counters.compile_begun():
+            return
+        with self._lock:
+            during = "training" if self._losses or self.updates > self._steps else self.activity
+            shapes = {name: list(shape) for name, shape in self._graph_batch.shapes}
+            for ended, seconds in self.counters.finished_compiles(idle):
+                when = round(self.recorder.now() - (time.time() - ended), 5)
+                self._compiled = True
+                self.recorder.write(Compile(when, max(self._current_step(), 1), seconds, during, shapes))
+                self._announced = None
+
+    @_harmless
+    def count_compiles(self) -> None:
+        self._note_compiles()
+
+    @_harmless
+    def publish(self) -> None:
+        """Called from the recorder's thread, so it touches no tensor."""
+        self._note_compiles(idle=False)
+        with self._lock:
+            rows, self._rows = self._rows, []
+            if rows:
+                times, samples, tokens, device_bytes = map(list, zip(*rows, strict=True))
+                self.recorder.write(Steps(times, samples, tokens, device_bytes, self.counters.executions()))
+            activity = "compiling" if self.counters.compile_begun() else self.activity
+            if activity != self._announced:
+                self._announced = activity
+                self.recorder.write(Doing(self.recorder.now(), activity))
+
+    @_harmless
+    def finish(self) -> None:
+        self._end_step()
+        self._note_compiles()
+        self.publish()
+        xla.wait_for_device()
+        self.recorder.write(
+            *self._held.collect(before_step=math.inf), Facts(executions=self.counters.executions())
+        )

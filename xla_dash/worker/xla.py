@@ -1,0 +1,106 @@
+"""The seam to torch-xla's runtime. Nothing that the probe calls here compiles or executes a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla
+
+from xla_dash.worker.patching import Patcher
+
+_runtime = torch_xla._XLAC
+_counter = _runtime._xla_counter_value
+
+
+def is_started() -> bool:
+    return bool(_runtime._xla_runtime_is_initialized())
+
+
+def on_device(tensor: Any) -> bool:
+    return bool(tensor.is_xla)
+
+
+def pending(tensors: list[torch.Tensor]) -> list[bool]:
+    """For each tensor, whether reading it would run a graph."""
+    return list(_runtime._check_tensor_need_materialization(tensors))
+
+
+def to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(_runtime._xla_get_cpu_tensors(tensors))
+
+
+def wait_for_device() -> None:
+    if is_started():
+        _runtime._xla_wait_device_ops(devices=[])
+
+
+def compute(tensors: list[torch.Tensor]) -> None:
+    """Run the graph of just these tensors, and keep their values on the device."""
+    if any(pending(tensors)):
+        _runtime._xla_sync_multi(tensors, devices=[], wait=True)
+
+
+def compute_everything() -> None:
+    """Run all that is pending, without the closures and reseeding of a step boundary."""
+    _runtime._xla_sync_live_tensors(_runtime._xla_get_default_device(), [], False)
+
+
+def after_step_boundary(patcher: Patcher, callback: Callable[[], None]) -> None:
+    # Every spelling (sync, mark_step, a device loader, torch_xla.step) ends up here.
+    @patcher.wrap(_runtime, "_xla_step_marker")
+    def _(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        callback()
+
+
+class Counters:
+    """Compiles and executions since this object was made."""
+
+    def __init__(self) -> None:
+        self._executions_offset = 0
+        self._executions_offset = -self.executions()
+        self._begun = _counter("UncachedCompile")
+        self._reported = self._compile_samples()[0]
+
+    @staticmethod
+    def _compile_samples() -> tuple[int, Any]:
+        count, _, samples = _runtime._xla_metric_data("CompileTime") or (0, 0, ())
+        return count, samples
+
+    def executions(self) -> int:
+        return (
+            self._executions_offset
+            + (_counter("ExecuteComputation") or 0)
+            + (_counter("ExecuteReplicated") or 0)
+        )
+
+    def compile_begun(self) -> bool:
+        """The cheap test: the metric behind `finished_compiles` costs a hundred times more to read."""
+        return bool(_counter("UncachedCompile") != self._begun)
+
+    def finished_compiles(self, idle: bool) -> list[tuple[float, float]]:
+        """New compiles, as (wall time at the end, seconds). `idle` promises that none is under way."""
+        begun = _counter("UncachedCompile")
+        count, samples = self._compile_samples()
+        new, self._reported = count - self._reported, count
+        if idle or (begun or 0) - (self._begun or 0) <= new:
+            self._begun = begun
+        else:
+            self._begun = (self._begun or 0) + new
+        return [(ended, nanoseconds / 1e9) for ended, nanoseconds in samples[-new:]] if new > 0 else []
+
+    def survive_clearing(self, patcher: Patcher, before: Callable[[], None]) -> None:
+        """Scripts call `met.clear_all()` to print per-epoch reports."""
+
+        def clear(original: Callable[[], None]) -> None:
+            before()
+            executions = self.executions()
+            original()
+            self._executions_offset += executions - self.executions()
+            self._begun = _counter("UncachedCompile")
+            self._reported = self._compile_samples()[0]
+
+        patcher.wrap(_runtime, "_clear_xla_counters")(clear)
+        patcher.wrap(_runtime, "_clear_xla_metrics")(clear)
