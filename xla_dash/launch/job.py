@@ -42,6 +42,11 @@ class Job:
     sys_path: list[str]
     environment: dict[str, str]
 
+    @property
+    def exit_marker(self) -> Path:
+        """Made by a worker that is done. The RAM that Python's teardown then takes is not the run's."""
+        return self.scratch / "exiting"
+
     def redactor(self) -> Redactor:
         return Redactor(self.code.args if isinstance(self.code, Program) else (), self.environment)
 

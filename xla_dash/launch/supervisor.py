@@ -63,7 +63,8 @@ class _Supervisor:
             if self._channel.fileno() in readable:
                 end = self._hear_from_parent()
             else:
-                self._sampler.sample_if_due(self._worker, self._warm_parent)
+                if not self._job.exit_marker.exists():
+                    self._sampler.sample_if_due(self._worker, self._warm_parent)
                 end = self._reason_to_kill()
         self._kill()
         while select.select([self._output], [], [], 0)[0]:

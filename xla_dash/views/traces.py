@@ -50,8 +50,8 @@ def _step_at(rank: Rank, time: Floats) -> Floats:
         return np.zeros(len(time))
     after = np.minimum(np.searchsorted(ends, time), len(ends) - 1)
     began = np.where(after > 0, ends[after - 1], 0.0)
-    within: Floats = np.clip((time - began) / np.maximum(ends[after] - began, 1e-9), 0, 1)
-    return within + after
+    steps: Floats = after + np.clip((time - began) / np.maximum(ends[after] - began, 1e-9), 0, 1)
+    return steps
 
 
 def _time_at(rank: Rank, steps: Floats) -> Floats:

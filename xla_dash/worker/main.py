@@ -169,4 +169,6 @@ def main(output: int, job_file: int, code_file: int) -> NoReturn:
             os.kill(os.getpid(), signal.SIGKILL)
     except BaseException as error:
         code = _report(error, job, Recorder(job, 0))
+    with contextlib.suppress(OSError):
+        job.exit_marker.touch()
     sys.exit(code)

@@ -11,6 +11,7 @@
 
 const METRIC = "metric:";
 const MEMORY_PANELS = ["host", "device"];
+const BYTE_UNITS = [" GiB", " MiB", " KiB", " B"].map((suffix, index) => ({ suffix, size: 1024 ** (3 - index) }));
 const SYMBOLS = ["circle", "diamond", "square", "triangle-up", "x", "star"];
 const DASHES = ["solid", "dot", "dash", "dashdot", "longdash", "longdashdot"];
 const ROW_HEIGHT = 178;
@@ -113,7 +114,7 @@ function buildFigure(runs, titles, axis, width, theme) {
     const own = runs.flatMap((run) => run.traces.filter((t) => t.panel === panel).map((trace) => [run, trace]));
     const peak = Math.max(0, ...own.map(([, t]) => floats(t.y).reduce((a, b) => (b > a ? b : a), 0)));
     const memory = MEMORY_PANELS.includes(panel);
-    const unit = !memory ? { size: 1, suffix: "" } : peak >= 2 ** 30 ? { size: 2 ** 30, suffix: " GiB" } : { size: 2 ** 20, suffix: " MiB" };
+    const unit = (memory && BYTE_UNITS.find(({ size }) => peak >= size)) || { size: 1, suffix: "" };
     for (const [run, trace] of own) data.push({ ...lineFor(run, trace, axis, unit), xaxis: `x${id}`, yaxis: `y${id}` });
 
     const style = { gridcolor: theme.grid, zeroline: false, nticks: 6 };

@@ -1,0 +1,170 @@
+"""Bucketing compiles less and leaves the result as it was."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import TRANSFORMERS_4, WORKLOADS, losses, reported, script, train, weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xla_dash
+from xla_dash.worker.bucketing.planner import Planner
+
+
+def assert_same_result(bucketed, stock):
+    np.testing.assert_allclose(losses(bucketed), losses(stock), atol=2e-5, rtol=2e-5, equal_nan=False)
+    np.testing.assert_allclose(weights(bucketed), weights(stock), atol=3e-4)
+    assert not [note for note in bucketed.notes if "fault" in note]
+
+
+def training_compiles(run):
+    return sum(event.during == "training" and event.seconds > 0 for event in run.record.ranks[0].compiles)
+
+
+def assert_same_evaluation(bucketed, stock):
+    ours, theirs = reported(bucketed.output)[0], reported(stock.output)[0]
+    assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], rel=1e-4)
+    assert ours["predictions"].pop("total") == pytest.approx(theirs["predictions"].pop("total"), rel=1e-4)
+    assert ours["predictions"] == theirs["predictions"]
+    assert bucketed.to_pandas().eval_loss.iloc[-1] == ours["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "classify --evaluate",
+        "regress",
+        "tag --evaluate",
+        "mask",
+        "causal --gradient_accumulation_steps 2",
+        "causal-left",
+        "translate --evaluate",
+        "translate --label_smoothing_factor 0.1",
+    ],
+)
+def test_trainer_tasks(args):
+    stock, bucketed = (train("trainer", *args.split(), bucketing=on) for on in (False, True))
+    assert_same_result(bucketed, stock)
+    assert training_compiles(bucketed) <= 4 < training_compiles(stock)
+    assert not [note for note in bucketed.notes if "dimension" in note]
+    if "--evaluate" in args:
+        assert_same_evaluation(bucketed, stock)
+
+
+@pytest.mark.xdist_group("transformers-4")
+@pytest.mark.parametrize("task", ["classify", "causal", "translate"])
+def test_transformers_4(task):
+    command = f"PYTHONPATH={TRANSFORMERS_4} {WORKLOADS / 'trainer.py'} {task} --evaluate"
+    stock, bucketed = (xla_dash.run(command, bucketing=on) for on in (False, True))
+    assert "no-mask-read-4" in bucketed.summary["patches"]
+    assert_same_result(bucketed, stock)
+    assert_same_evaluation(bucketed, stock)
+    assert training_compiles(bucketed) <= 4 < training_compiles(stock)
+
+
+@pytest.mark.parametrize("workload", ["plain", "accelerated"])
+def test_loops(workload):
+    stock, bucketed = train(workload), train(workload, bucketing=True)
+    assert_same_result(bucketed, stock)
+    assert bucketed.summary["compiles"] <= 3 < stock.summary["compiles"]
+    assert not bucketed.findings
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [("unmasked", "padding changes"), ("batchnorm", "BatchNorm"), ("tagger", "computed outside the model")],
+)
+def test_padding_that_is_not_inert_is_left_alone_with_the_reason(model, reason):
+    stock, bucketed = (train("plain", "--model", model, bucketing=on) for on in (False, True))
+    assert_same_result(bucketed, stock)
+    [note] = bucketed.notes
+    assert "dimension 1" in note
+    assert reason in note
+
+
+MASKED = """
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = torch.nn.Embedding(9, 4, padding_idx=0)
+        self.places = torch.nn.Embedding(21, 4)
+        self.mix = torch.nn.Linear(4, 4)
+        torch.nn.init.zeros_(self.mix.bias)
+        self.calls = 0
+    def forward(self, tokens):
+        self.calls += 1
+        return {forward}
+model = Model().to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for length in (5, 6, 9, 18, 21, 7):
+    loss = model(torch.randint(1, 9, (3, length)).to(device)).pow(2).mean()
+    loss.backward(); optimizer.step(); optimizer.zero_grad(); torch_xla.sync()
+print(model.calls, torch.rand(1).item())
+"""
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "self.mix(self.words(tokens)).sum(1)",
+        "((self.words(tokens) + self.places.weight[: tokens.shape[1]]) * (tokens > 0)[..., None]).sum(1)",
+        "self.words(tokens)[:, -1]",
+    ],
+    ids=["inert only while the bias is zero", "a limit on positions", "reads the last position"],
+)
+def test_traps(forward):
+    path = script(MASKED.format(forward=forward))
+    stock, bucketed = (xla_dash.run(path, bucketing=on) for on in (False, True))
+    np.testing.assert_allclose(losses(bucketed), losses(stock), rtol=1e-5)
+    assert bucketed.output == stock.output  # The rehearsals left no trace in the model or the generator.
+
+
+def test_a_model_with_dropout_is_still_padded():
+    path = script(MASKED.format(forward="torch.nn.functional.dropout(self.words(tokens), 0.5).sum(1)"))
+    run = xla_dash.run(path, bucketing=True)
+    assert not run.notes
+    assert run.summary["compiles"] < 6
+
+
+@pytest.mark.parametrize(
+    ("patch", "figure"),
+    [("early-adam-state", "compiles"), ("no-mask-read", "executions"), ("trainer-bucketing", "compiles")],
+)
+def test_each_graph_patch_removes_graphs(patch, figure, without_patch):
+    patched = train("trainer", "causal", bucketing=True)
+    without_patch(patch)
+    assert train("trainer", "causal", bucketing=True).summary[figure] > patched.summary[figure]
+
+
+@pytest.mark.xdist_group("transformers-4")
+def test_the_older_mask_patch_removes_graphs(without_patch):
+    command = f"PYTHONPATH={TRANSFORMERS_4} {WORKLOADS / 'trainer.py'} classify"
+    patched = xla_dash.run(command, bucketing=True)
+    without_patch("no-mask-read-4")
+    assert xla_dash.run(command, bucketing=True).summary["executions"] > patched.summary["executions"]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 64), st.integers(1, 600), st.integers(1, 600)), min_size=1, max_size=200
+    ),
+    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_the_planner_never_truncates_or_pads_a_fixed_axis(batches, free):
+    planner = Planner()
+    for sizes in batches:
+        edges = planner.propose(sizes, free)
+        planner.accept(edges)
+        for size, edge, may_pad in zip(sizes, edges, free, strict=True):
+            assert edge >= size if may_pad else edge == size
+
+
+@given(st.lists(st.integers(1, 512), min_size=1, max_size=500))
+def test_the_planner_needs_few_buckets(lengths):
+    planner, used = Planner(), set()
+    for length in lengths:
+        edges = planner.propose((8, length), (True, True))
+        planner.accept(edges)
+        used.add(edges)
+    assert len(used) <= 3 * math.log2(512 / 8)
