@@ -29,6 +29,7 @@ $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 	$(INSTALL) --editable '.[cpu]' --group dev
+	$(BIN)/xla-dash setup fairseq
 	touch $@
 
 # The older major release, beside the newest, for the tests that cover both.

@@ -112,6 +112,21 @@ def test_bad_input_gets_one_line(kernel, code, message):
     assert not Path("xla_dash_runs").exists()
 
 
+def test_a_pasted_command_keeps_its_json_and_its_continued_lines(kernel):
+    path = script("import sys; print(sys.argv[1:])", prelude="")
+    kernel(f"""
+        size = 8
+        run = %xla_dash {path} --size $size --twice={{2 * size}} \\
+            --betas '(0.9, 0.98)' --json '{{"beam":5}}'  # a comment
+        """)
+    expected = ["--size", "8", "--twice=16", "--betas", "(0.9, 0.98)", "--json", '{"beam":5}']
+    assert kernel("print(run.output)") == str(expected)
+
+
+def test_setup_leaves_an_installed_fairseq_alone(kernel):
+    assert kernel("%xla_dash setup fairseq").startswith("fairseq is ready")
+
+
 def test_help_lists_the_options(kernel):
     assert "--memory-limit SIZE" in kernel("%xla_dash --help")
 

@@ -60,6 +60,18 @@ def test_the_trainers_default_optimizer_works(without_patch):
         train("trainer", "classify", "--max_steps", "1")
 
 
+def test_a_pretrained_model_trains(without_patch):
+    path = script("""
+        import transformers as hf
+        hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=9)).save_pretrained("saved")
+        hf.AutoModel.from_pretrained("saved").to(device).train()
+        """)
+    assert xla_dash.run(path).status == "finished"
+    without_patch("no-hub-kernels")
+    with pytest.raises(xla_dash.RunFailed, match="Unsupported device type 'xla'"):
+        xla_dash.run(path)
+
+
 def test_an_exception_shows_the_targets_traceback_and_keeps_the_steps():
     with pytest.raises(xla_dash.RunFailed) as caught:
         xla_dash.run(script("for _ in range(3): step()\nmodel(torch.ones(2, 4).to(device), 'extra')"))

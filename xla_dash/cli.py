@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 
-from xla_dash import __version__, api, settings, stored, targets
+from xla_dash import __version__, api, fairseq_setup, settings, stored, targets
 from xla_dash.comparison import compare
 from xla_dash.errors import RunFailed, XlaDashError
 from xla_dash.views import text
@@ -50,6 +50,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "demo": _demo,
     "report": _report,
     "compare": _compare,
+    "setup": fairseq_setup.setup,
 }
 
 

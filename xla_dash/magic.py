@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -21,6 +23,7 @@ Train on XLA with live plots of host RAM, device memory, compiles and loss.
 %xla_dash trainer                         a Trainer that already exists; implies --here
 %xla_dash xla_dash_runs/baseline          a run's folder, finished or still being written
 %xla_dash [options] demo                  a small transformer that needs no download
+%xla_dash setup fairseq                   install fairseq beside the torch that is already here
 
 It returns the Run, so `run = %xla_dash train` gives you `run.result`.
 """
@@ -33,21 +36,40 @@ def _help() -> str:
 
 
 def register(shell: InteractiveShell) -> None:
+    from IPython.core.magic import no_var_expand
+
     def xla_dash(line: str, cell: str | None = None) -> Run | None:
         return _run_magic(shell, line, cell)
 
     xla_dash.__doc__ = _help()
-    shell.register_magic_function(xla_dash, "line_cell")
+    shell.register_magic_function(no_var_expand(xla_dash), "line_cell")
+
+
+def _expand(line: str, namespace: dict[str, Any]) -> str:
+    """`$name` and `{expression}`. IPython's own expansion takes JSON for a format string, and garbles it."""
+
+    def value(match: re.Match[str]) -> str:
+        if name := match[1] or match[2]:
+            return str(namespace.get(name, os.environ.get(name, match[0])))
+        try:
+            return str(eval(match[3], namespace))
+        except Exception:
+            return match[0]
+
+    return re.sub(r"\$(\w+)|\$\{(\w+)\}|\{([^{}]+)\}", value, line)
 
 
 def _run_magic(shell: InteractiveShell, line: str, cell: str | None) -> Run | None:
     # Imported here, so that `%load_ext` is instant.
-    from xla_dash import api, settings, stored, targets
+    from xla_dash import api, fairseq_setup, settings, stored, targets
     from xla_dash.errors import XlaDashError
     from xla_dash.record import folder
     from xla_dash.views import default_viewer
 
-    words = targets.split_words(line)
+    words = targets.split_words(_expand(line, shell.user_ns))
+    if words[:1] == ["setup"] and words[1:]:
+        fairseq_setup.setup(words[1:])
+        return None
     if words[:1] in (["-h"], ["--help"]):
         print(_help())
         return None

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from xla_dash import fairseq_setup
 from xla_dash.errors import XlaDashError
 from xla_dash.settings import suggest
 
@@ -137,6 +138,11 @@ def resolve(words: Sequence[str], namespace: Mapping[str, Any] | None = None) ->
         raise XlaDashError(f"xla_dash starts the replicas itself. Drop `{first} ...` and pass --nprocs.")
     for entry in importlib.metadata.entry_points(group="console_scripts", name=first):
         return Program("command", f"{entry.module}:{entry.attr}", first, tuple(args), environment)
+    if first.startswith("fairseq-"):
+        # A checkout on the path has the commands' modules, but no entry points.
+        module = f"fairseq_cli.{first.removeprefix('fairseq-').replace('-', '_')}"
+        _require_module(module)
+        return Program("command", f"{module}:cli_main", first, tuple(args), environment)
     raise XlaDashError(_explain_missing(first, path, namespace or {}))
 
 
@@ -179,5 +185,7 @@ def _module_source(module: str) -> bytes:
 
 
 def _require_module(module: str) -> None:
+    if module.startswith("fairseq") and not fairseq_setup.is_installed():
+        raise XlaDashError(fairseq_setup.NOT_INSTALLED)
     if _module_file(module) is None:
         raise XlaDashError(f"No module named {module!r} can be run. Check its spelling, or install it.")

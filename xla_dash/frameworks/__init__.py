@@ -1,11 +1,11 @@
 """One adapter a framework: where its steps, losses and batches are, and the patches that it needs."""
 
-from xla_dash.frameworks import huggingface, plain
+from xla_dash.frameworks import fairseq, huggingface, plain
 from xla_dash.worker import checkpoints, precision, replicas
 from xla_dash.worker.bucketing import graphs
 
 # Each adapter is attached once the module beside it has been imported.
-ADAPTERS = [*plain.ADAPTERS, *huggingface.ADAPTERS]
+ADAPTERS = [*plain.ADAPTERS, *huggingface.ADAPTERS, *fairseq.ADAPTERS]
 PATCHES = [
     *plain.PATCHES,
     *precision.PATCHES,
@@ -13,4 +13,5 @@ PATCHES = [
     *checkpoints.PATCHES,
     *graphs.PATCHES,
     *huggingface.PATCHES,
+    *fairseq.PATCHES,
 ]

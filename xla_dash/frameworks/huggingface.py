@@ -69,6 +69,15 @@ def _divert_output_dir(session: Session, trainer: Any) -> None:
     session.patcher.set(trainer.args, "push_to_hub", False)
 
 
+@patch("no-hub-kernels", "transformers.modeling_utils", ">=5")
+def disable_hub_kernels(session: Session, modeling: Any) -> None:
+    """from_pretrained switches on Hub kernels, after which model.train() rejects the XLA device."""
+
+    @session.patcher.wrap(modeling.PreTrainedModel, "set_use_kernels")
+    def use_kernels(original: Callable[..., None], model: Any, *_: Any, **__: Any) -> None:
+        original(model, False)
+
+
 class _UseDetector(TorchFunctionMode):
     """Sees whether a tensor takes part in a computation."""
 
@@ -219,6 +228,7 @@ ADAPTERS: list[tuple[str, Callable[[Session, Any], None]]] = [
 ]
 PATCHES = [
     divert_trainer_output,
+    disable_hub_kernels,
     undo_loss_scaling,
     track_last_batch,
     bucket_trainer,

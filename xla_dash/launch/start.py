@@ -73,6 +73,8 @@ def create_job(
     _check_torch_xla(versions)
     device = devices.detect(environment)
     nprocs = devices.resolve_nprocs(device, settings.nprocs, launches_itself)
+    if nprocs > 1 and program and program.where.startswith("fairseq_cli.") and "train" not in program.where:
+        raise XlaDashError(f"{program.typed} runs in one process, on the CPU. Drop --nprocs.")
     settings = msgspec.structs.replace(settings, nprocs=nprocs)
     redact = Redactor(program.args if program else (), environment)
     path, name = folder.create(

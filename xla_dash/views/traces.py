@@ -57,7 +57,8 @@ def _step_at(rank: Rank, time: Floats) -> Floats:
 def _time_at(rank: Rank, steps: Floats) -> Floats:
     if not rank.steps:
         return np.zeros(len(steps))
-    return rank.time.array[np.clip(steps.astype(int), 1, rank.steps) - 1]
+    times: Floats = rank.time.array.take(steps.astype(int) - 1, mode="clip")
+    return times
 
 
 class RunTraces:

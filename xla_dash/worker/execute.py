@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from xla_dash import fairseq_setup
 from xla_dash.errors import XlaDashError
 from xla_dash.launch.job import Job, Shipped
 from xla_dash.record.schema import Failure
@@ -103,6 +104,8 @@ def describe_failure(error: BaseException, job: Job, time: float) -> Failure:
         for frame in link.stack:
             frame.filename = labels.get(frame.filename, frame.filename)
     text = str(error) if isinstance(error, XlaDashError) else "".join(report.format()).rstrip()
+    if isinstance(error, ModuleNotFoundError) and error.name in ("fairseq", "fairseq_cli"):
+        text += f"\n{fairseq_setup.NOT_INSTALLED}"
     own = [frame for frame in report.stack if not frame.filename.startswith(_LIBRARIES)]
     place = (own[-1].filename, own[-1].lineno) if own else (None, None)
     return Failure(time, job.redactor()(text[-20_000:]), *place)

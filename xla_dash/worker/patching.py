@@ -25,38 +25,46 @@ Applier = Callable[["Session", Any], None]
 
 @dataclass(frozen=True)
 class Patch:
-    """A change to another library's behaviour, made once `module` has been imported."""
+    """A change to another library's behaviour, made once `module` has been imported, or just before."""
 
     name: str
     reason: str
     module: str
     versions: str
     wanted: Callable[[Session], bool]
+    before_import: bool
     apply: Applier
 
     def fits_installed_version(self) -> bool:
-        package = sys.modules[self.module.partition(".")[0]]
+        package = sys.modules.get(self.module.partition(".")[0])
         version = str(getattr(package, "__version__", "")).partition("+")[0]
         return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)
 
 
 def patch(
-    name: str, module: str, versions: str = "", when: Callable[[Session], bool] = lambda session: True
+    name: str,
+    module: str,
+    versions: str = "",
+    when: Callable[[Session], bool] = lambda session: True,
+    before_import: bool = False,
 ) -> Callable[[Applier], Patch]:
     """Declare a patch. The function's docstring is the reason that users see."""
-    return lambda apply: Patch(name, " ".join(str(apply.__doc__).split()), module, versions, when, apply)
+    return lambda apply: Patch(
+        name, " ".join(str(apply.__doc__).split()), module, versions, when, before_import, apply
+    )
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
-    """Calls back after a module's import, so that a target imports what it likes, when it likes."""
+    """Calls back around a module's import, so that a target imports what it likes, when it likes."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.before: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.after: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self.waiting:
+        if name not in self.before and name not in self.after:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
@@ -65,8 +73,10 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_then_call_back(module: ModuleType) -> None:
+            for callback in self.before.pop(name, []):
+                callback(module)
             execute(module)
-            for callback in self.waiting.pop(name, []):
+            for callback in self.after.pop(name, []):
                 callback(module)
 
         spec.loader.exec_module = execute_then_call_back  # type: ignore[method-assign]
@@ -106,10 +116,14 @@ class Patcher(contextlib.ExitStack[None]):
         return install
 
     def when_imported(self, module: str, callback: Callable[[ModuleType], None]) -> None:
-        if module in sys.modules:
-            callback(sys.modules[module])
+        loaded = sys.modules.get(module)
+        if loaded is None or getattr(loaded.__spec__, "_initializing", False):
+            self._watcher.after.setdefault(module, []).append(callback)
         else:
-            self._watcher.waiting.setdefault(module, []).append(callback)
+            callback(loaded)
+
+    def before_import(self, module: str, callback: Callable[[ModuleType], None]) -> None:
+        self._watcher.before.setdefault(module, []).append(callback)
 
 
 def bind(

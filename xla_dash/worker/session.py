@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,10 +52,11 @@ class Session:
         skipped = os.environ.get("XLA_DASH_SKIP_PATCHES", "").split(",")
         for patch in PATCHES:
             if patch.name not in skipped and patch.wanted(self):
-                self.patcher.when_imported(patch.module, lambda module, p=patch: self._apply(p, module))  # type: ignore[misc]
+                schedule = self.patcher.before_import if patch.before_import else self.patcher.when_imported
+                schedule(patch.module, functools.partial(self._apply, patch))
         # After the patches, so that the probe sees each call as the target made it.
-        for module_name, adapter in ADAPTERS:
-            self.patcher.when_imported(module_name, lambda module, a=adapter: self._attach(a, module))  # type: ignore[misc]
+        for module, adapter in ADAPTERS:
+            self.patcher.when_imported(module, functools.partial(self._attach, adapter))
         self.probe.publish()
         self.recorder.every_period(self.probe.publish, self.stopper.poll)
 

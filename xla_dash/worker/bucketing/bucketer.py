@@ -92,8 +92,7 @@ class _Call:
 
     def find_recipe(self, axis: Axis, edge: int) -> _Recipe | None:
         is_rows = axis == self._inputs.rows()
-        training = [module for module in self._model.modules() if module.training]
-        if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in training):
+        if rehearsal.has_batch_norm(self._model):
             raise _NotInert("BatchNorm would count the padding")
         try:
             sample, plain = self._plain()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from xla_dash.worker import xla
@@ -18,26 +20,38 @@ def is_bucketing(session: Session) -> bool:
     return session.settings.bucketing
 
 
-def zeros_as_data(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Zeros that enter a graph as an input. `zeros_like` would be an operation in it."""
-    return torch.zeros(like.shape, dtype=dtype or like.dtype).to(like.device)
-
-
 @patch("early-adam-state", "torch", ">=2.4", when=is_bucketing)
 def create_adam_state_early(session: Session, _: Any) -> None:
     """Adam creates its state inside the first step's graph, so the second step compiles all of it again."""
 
     def create(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
+        kind = type(optimizer)
+        is_fairseq = (kind.__module__, kind.__name__) == ("fairseq.optim.adam", "Adam")
+        if optimizer.state or not (is_fairseq or kind in (torch.optim.Adam, torch.optim.AdamW)):
             return
         for group in optimizer.param_groups:
-            moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
-            for parameter in group["params"]:
-                if xla.on_device(parameter) and parameter.grad is not None and not group["capturable"]:
-                    state = {moment: zeros_as_data(parameter) for moment in moments}
-                    optimizer.state[parameter] = {"step": torch.tensor(0.0), **state}
+            moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
+            for weight in group["params"]:
+                if xla.on_device(weight) and weight.grad is not None and not group.get("capturable"):
+                    dtype = torch.float32 if is_fairseq else weight.dtype
+                    # Sent from the host, they are inputs of the graph. `zeros_like` would be part of it.
+                    state = {
+                        name: torch.zeros(weight.shape, dtype=dtype).to(weight.device) for name in moments
+                    }
+                    optimizer.state[weight] = {"step": 0 if is_fairseq else torch.tensor(0.0), **state}
 
     session.patcher.enter_context(register_optimizer_step_pre_hook(create))
 
 
-PATCHES = [create_adam_state_early]
+@patch("lone-rendezvous", "torch", when=lambda session: is_bucketing(session) and session.job.nprocs == 1)
+def meet_nobody(session: Session, _: Any) -> None:
+    """A rendezvous compiles graphs for each size of payload, even with no other replica to meet."""
+
+    def rendezvous(payload: bytes = b"", ordinals: Any = None, tag: str | None = None) -> list[bytes]:
+        torch_xla.sync()
+        return [payload]
+
+    session.patcher.set(xm, "xla_rendezvous", rendezvous)
+
+
+PATCHES = [create_adam_state_early, meet_nobody]

@@ -1,9 +1,10 @@
-"""Chooses the padded sizes for each batch, from the batches seen so far."""
+"""Chooses padded sizes: ahead of time where the batches are known, else from those seen so far."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 Sizes = tuple[int, ...]
 
@@ -26,6 +27,34 @@ def with_headroom(length: int) -> int:
     edge = round_up(length * _HEADROOM, 8)
     # Long inputs are usually truncated at a power of two, which is also the model's limit.
     return min(edge, power_of_two(length)) if length > 96 else edge
+
+
+def plan(batches: Sequence[tuple[int, int]], uses: int, longest: int) -> list[Sizes]:
+    """The (rows, length) buckets that cost least in compiles plus padded work over `uses` such batches."""
+    rows: dict[int, int] = {}
+    counts: Counter[int] = Counter()
+    for batch_rows, length in batches:
+        edge = max(length, min(round_up(length, 8), longest))
+        rows[edge] = max(rows.get(edge, 0), batch_rows)
+        counts[edge] += 1
+    edges = sorted(rows)
+    volumes = [batch_rows * length for batch_rows, length in batches]
+    most_volume = _MOST_GROWTH * max(volumes)
+    compile_cost = _COMPILE_COST_IN_STEPS * sum(volumes) / len(volumes)
+
+    # best[n] is the cheapest way to cover the n shortest edges; its last bucket covers a run of them.
+    best: list[tuple[float, list[Sizes]]] = [(0.0, [])]
+    for end, edge in enumerate(edges):
+        options: list[tuple[float, list[Sizes]]] = []
+        most_rows = covered = 0
+        for start in range(end, -1, -1):
+            most_rows, covered = max(most_rows, rows[edges[start]]), covered + counts[edges[start]]
+            if options and most_rows * edge > most_volume:
+                break
+            work = most_rows * edge * uses * covered / len(batches)
+            options.append((best[start][0] + compile_cost + work, [*best[start][1], (most_rows, edge)]))
+        best.append(min(options))
+    return best[-1][1]
 
 
 class Planner:

@@ -107,6 +107,13 @@ def rehearse(function: Callable[..., Any], model: torch.nn.Module, args: Any, kw
         return pytree.tree_leaves(function(*args, **kwargs))
 
 
+def has_batch_norm(model: torch.nn.Module) -> bool:
+    """Its running statistics would take in the padding, whatever the outputs say."""
+    return any(
+        isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training for part in model.modules()
+    )
+
+
 def is_loss(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.dim() == 0 and leaf.is_floating_point()
 
