@@ -196,7 +196,7 @@ def test_a_checkpoint_generates_validates_and_resumes(data, train, without_patch
     loaded = f"{data}/pairs --path checkpoints/checkpoint_last.pt --batch-size 8"
     generate = f"fairseq-generate {loaded} --gen-subset valid --beam 2 --max-len-b 6"
     assert xla_dash.run(generate).output.count("\nH-") == 10
-    validated = xla_dash.run(f"fairseq-validate {loaded} --log-format json")
+    validated = xla_dash.run(f"fairseq-validate {loaded} --task translation --log-format json")
     assert f'"valid_loss": "{run.to_pandas().valid_loss.iloc[-1]}"' in validated.output
 
     without_patch("fairseq-no-fast-path")

@@ -85,6 +85,10 @@ def apply_toggles(session: Session, fairseq: Any) -> None:
         @session.patcher.wrap(parser, "parse_known_args")
         def parse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             parsed, rest = original(*args, **kwargs)
+            if getattr(parsed, "task", "") is None:
+                raise XlaDashError(
+                    "This command needs the checkpoint's task. Add one, as in --task translation."
+                )
             # fairseq refuses this pair before we would see its settings.
             if (parsed.fp16 or parsed.memory_efficient_fp16) and (parsed.tpu or parsed.bf16):
                 session.note(_FP16_BECAME_BF16)
