@@ -157,6 +157,20 @@ def test_the_demo_plots_live_and_each_toggle_works(lab):
     until(lambda: len(lab.points()["loss"]) == 5)
 
 
+def test_tune_sets_the_toggles(lab):
+    lab.open("%load_ext xla_dash\n%xla_dash --steps 8 demo")
+    expect(lab.status).to_contain_text("finished")
+    lab.button("Tune").click()
+    expect(lab.page.locator(".xd-messages")).to_contain_text("Recommended: ")
+    advice = lab.page.locator(".xd-note").first.text_content().splitlines()[-1]
+    for toggle in ("bucketing", "bf16"):
+        expect(lab.page.get_by_label(toggle)).to_be_checked(checked=toggle in advice)
+    lab.page.get_by_label("bucketing").check()
+    lab.run_again()
+    expect(lab.page.locator(".xd-plan .xd-edge").first).to_be_visible()
+    expect(lab.button("Run")).to_be_enabled()
+
+
 def test_stop_zoom_and_reload_while_the_cell_waits(lab):
     path = script("""
         import time, xla_dash

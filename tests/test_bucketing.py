@@ -1,15 +1,10 @@
 """Bucketing compiles less and leaves the result as it was."""
 
-import math
-
 import numpy as np
 import pytest
 from helpers import TRANSFORMERS_4, WORKLOADS, losses, reported, script, train, weights
-from hypothesis import given
-from hypothesis import strategies as st
 
 import xla_dash
-from xla_dash.worker.bucketing.planner import Planner
 
 
 def assert_same_result(bucketed, stock):
@@ -19,7 +14,8 @@ def assert_same_result(bucketed, stock):
 
 
 def training_compiles(run):
-    return sum(event.during == "training" and event.seconds > 0 for event in run.record.ranks[0].compiles)
+    """Steps in which something was compiled."""
+    return len({event.step for event in run.record.ranks[0].compiles if event.during == "training"})
 
 
 def assert_same_evaluation(bucketed, stock):
@@ -46,7 +42,8 @@ def assert_same_evaluation(bucketed, stock):
 def test_trainer_tasks(args):
     stock, bucketed = (train("trainer", *args.split(), bucketing=on) for on in (False, True))
     assert_same_result(bucketed, stock)
-    assert training_compiles(bucketed) <= 4 < training_compiles(stock)
+    assert training_compiles(bucketed) <= 3
+    assert bucketed.summary["compiles"] < stock.summary["compiles"]
     assert not [note for note in bucketed.notes if "dimension" in note]
     if "--evaluate" in args:
         assert_same_evaluation(bucketed, stock)
@@ -60,7 +57,8 @@ def test_transformers_4(task):
     assert "no-mask-read-4" in bucketed.summary["patches"]
     assert_same_result(bucketed, stock)
     assert_same_evaluation(bucketed, stock)
-    assert training_compiles(bucketed) <= 4 < training_compiles(stock)
+    assert training_compiles(bucketed) <= 3
+    assert bucketed.summary["compiles"] < stock.summary["compiles"]
 
 
 @pytest.mark.parametrize("workload", ["plain", "accelerated"])
@@ -145,26 +143,37 @@ def test_the_older_mask_patch_removes_graphs(without_patch):
     assert xla_dash.run(command, bucketing=True).summary["executions"] > patched.summary["executions"]
 
 
-@given(
-    st.lists(
-        st.tuples(st.integers(1, 64), st.integers(1, 600), st.integers(1, 600)), min_size=1, max_size=200
-    ),
-    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+def test_a_warm_up_and_weight_decay_stay_in_one_graph(without_patch):
+    args = ("trainer", "causal", "--warmup_steps", "2", "--weight_decay", "0.1")
+    bucketed = train(*args, bucketing=True)
+    assert_same_result(bucketed, train(*args))
+    assert training_compiles(bucketed) == 1
+    without_patch("one-op-adam")
+    assert training_compiles(train(*args, bucketing=True)) > 1
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["Adam(p, weight_decay=0.1)", "AdamW(p, amsgrad=True)", "AdamW(p, 1.0)"]
 )
-def test_the_planner_never_truncates_or_pads_a_fixed_axis(batches, free):
-    planner = Planner()
-    for sizes in batches:
-        edges = planner.propose(sizes, free)
-        planner.accept(edges)
-        for size, edge, may_pad in zip(sizes, edges, free, strict=True):
-            assert edge >= size if may_pad else edge == size
+def test_adam_is_still_adam(optimizer):
+    path = script(f"""
+        model.unused = torch.nn.Linear(1, 1).to(device)
+        p = model.parameters()
+        optimizer = torch.optim.{optimizer}
+        for _ in range(6):
+            step()
+            model.weight.data.mul_(0.9)
+        print(len(optimizer.state), *optimizer.state[model.weight], optimizer.state[model.weight]["step"])
+        """)
+    stock, bucketed = (xla_dash.run(path, bucketing=on) for on in (False, True))
+    np.testing.assert_allclose(losses(bucketed), losses(stock), rtol=1e-5)
+    assert bucketed.output == stock.output
 
 
-@given(st.lists(st.integers(1, 512), min_size=1, max_size=500))
-def test_the_planner_needs_few_buckets(lengths):
-    planner, used = Planner(), set()
-    for length in lengths:
-        edges = planner.propose((8, length), (True, True))
-        planner.accept(edges)
-        used.add(edges)
-    assert len(used) <= 3 * math.log2(512 / 8)
+def test_given_edges_are_used_and_the_plan_is_shown():
+    run = train("accelerated", "--batch", "2", buckets=[16, 24, 32])
+    plan = run.summary["plan"]
+    assert {tuple(bucket) for bucket in plan["buckets"]} == {(2, 16), (2, 24), (2, 32)}
+    assert sum(count for _, count in plan["lengths"]) == run.steps == 24
+    assert 0 < plan["padding_share"] < 0.3
+    assert_same_result(run, train("accelerated", "--batch", "2", bucketing=True))

@@ -99,12 +99,21 @@ def test_each_host_read_returns_without_its_patch(patch, task, train, without_pa
     assert updates(train(task, flags, bucketing=True))[-1][1] > 1
 
 
-@pytest.mark.parametrize("patch", ["fairseq-buckets", "lone-rendezvous"])
+@pytest.mark.parametrize("patch", ["fairseq-buckets", "lone-rendezvous", "fairseq-one-op-adam"])
 def test_graphs_return_without_their_patch(patch, train, without_patch):
     flags = "--batch-size 8 --max-update 3 --no-save --disable-validation"
+    flags += " --lr-scheduler inverse_sqrt --warmup-updates 2 --warmup-init-lr 0"
     patched = train("masked_lm", flags, bucketing=True)
     without_patch(patch)
     assert train("masked_lm", flags, bucketing=True).summary["compiles"] > patched.summary["compiles"]
+
+
+def test_a_longer_bucket_recompiles_the_shorter_without_its_patch(data, without_patch):
+    line = command(data, "translation", "--max-tokens 256 --max-update 12 --no-save --disable-validation")
+    line = line.replace("/pairs", "/big-pairs")
+    patched = xla_dash.run(line, buckets=[24, 48])
+    without_patch("fairseq-future-mask")
+    assert xla_dash.run(line, buckets=[24, 48]).summary["compiles"] > patched.summary["compiles"]
 
 
 def test_padding_that_a_model_would_notice_is_left_alone(data, without_patch):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
 from collections.abc import Callable, Sequence
 
-from xla_dash import __version__, api, fairseq_setup, settings, stored, targets
+from xla_dash import __version__, api, fairseq_setup, settings, stored, targets, tuning
 from xla_dash.comparison import compare
 from xla_dash.errors import RunFailed, XlaDashError
+from xla_dash.launch.start import start
 from xla_dash.views import text
 from xla_dash.views.terminal import Terminal
 
@@ -24,6 +26,28 @@ def _run(words: Sequence[str]) -> None:
 def _demo(words: Sequence[str]) -> None:
     """train a small transformer that needs no download; takes the options of `run`"""
     _run(["demo", *words])
+
+
+def _tune(words: Sequence[str]) -> None:
+    """try the toggles in short trials (--steps, 20 unless given) and recommend the fastest"""
+    options, rest = settings.parse_with_demo(words, "xla-dash tune")
+    if options.here or options.background:
+        raise XlaDashError(
+            "Each trial needs a fresh process, and tune waits for it. Drop --here and --background."
+        )
+    finished: list[stored.Run] = []
+
+    def trial(tried: settings.Settings) -> stored.Run:
+        print(f"[xla-dash] trying {settings.describe(tried)}", file=sys.stderr, flush=True)
+        finished.append(stored.Run(start(targets.resolve(rest), tried)))
+        with contextlib.suppress(RunFailed):
+            finished[-1].wait()
+        return finished[-1]
+
+    advice = tuning.tune(trial, options)
+    print("\n".join(advice.lines))
+    if advice.best is None:
+        raise RunFailed(finished[-1])
 
 
 def _report(words: Sequence[str]) -> None:
@@ -48,6 +72,7 @@ def _compare(words: Sequence[str]) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "run": _run,
     "demo": _demo,
+    "tune": _tune,
     "report": _report,
     "compare": _compare,
     "setup": fairseq_setup.setup,

@@ -16,6 +16,7 @@ from xla_dash.lessons import LESSONS
 
 class Settings(msgspec.Struct, frozen=True):
     bucketing: bool = False
+    buckets: tuple[int, ...] = ()
     bf16: bool | None = None
     bf16_weights: bool = False
     nprocs: int | Literal["all"] | None = None
@@ -49,6 +50,10 @@ def _nprocs(text: str) -> int | str:
     return "all" if text.lower() == "all" else _count(text)
 
 
+def _edges(text: str) -> tuple[int, ...]:
+    return tuple(sorted({_count(word) for word in re.split(r"[,\s]+", text.strip("[]() ,"))}))
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]?)(?:i?b)?", text.strip().lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
@@ -68,6 +73,7 @@ def make_parser(prog: str) -> Parser:
     add = parser.add_argument
     toggle = argparse.BooleanOptionalAction
     add("--bucketing", action=toggle, help="hold the run to a few static graphs, with the same result")
+    add("--buckets", type=_edges, metavar="N,N", help="pad to these lengths, not to planned ones")
     add("--bf16", action=toggle, help="mixed precision with fp32 weights (unset: as the target says)")
     add("--bf16-weights", action="store_true", help="weights in bf16 too, for half the memory")
     add("--nprocs", type=_nprocs, metavar="N", help="data-parallel replicas: a number, or 'all'")
@@ -99,6 +105,8 @@ def parse(words: Sequence[str], prog: str) -> tuple[Settings, list[str]]:
             equals, value = "=", rest.pop(0)
         options.append(flag + equals + value)
     given = {name: value for name, value in vars(parser.parse_args(options)).items() if value is not None}
+    if "buckets" in given:
+        given.setdefault("bucketing", True)
     if given["bf16_weights"]:
         if given.get("bf16") is False:
             raise XlaDashError("--bf16-weights and --no-bf16 contradict each other. Drop one of them.")

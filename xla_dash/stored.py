@@ -123,6 +123,7 @@ class Run:
             "loss": [figures.finite_or_none(value) for value in loss.tolist()],
             "findings": msgspec.to_builtins(self.findings),
             "notes": self.notes,
+            "plan": msgspec.to_builtins(record.ranks[0].plan),
             "patches": dict(record.ranks[0].patches),
             "error": self.error,
             "versions": record.manifest.versions,

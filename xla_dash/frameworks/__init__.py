@@ -2,7 +2,7 @@
 
 from xla_dash.frameworks import fairseq, huggingface, plain
 from xla_dash.worker import checkpoints, precision, replicas
-from xla_dash.worker.bucketing import graphs
+from xla_dash.worker.bucketing import adam, graphs
 
 # Each adapter is attached once the module beside it has been imported.
 ADAPTERS = [*plain.ADAPTERS, *huggingface.ADAPTERS, *fairseq.ADAPTERS]
@@ -12,6 +12,7 @@ PATCHES = [
     *replicas.PATCHES,
     *checkpoints.PATCHES,
     *graphs.PATCHES,
+    *adam.PATCHES,
     *huggingface.PATCHES,
     *fairseq.PATCHES,
 ]

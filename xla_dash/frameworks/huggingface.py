@@ -163,10 +163,13 @@ def bucket_trainer(session: Session, module: Any) -> None:
     @session.patcher.wrap(trainer_class, "_get_num_items_in_batch")
     def count(original: Callable[..., Any], trainer: Any, batches: list[Any], device: Any) -> Any:
         hosted = [
-            {name: _to_host(value) if "labels" in name else value for name, value in batch.items()}
+            {n: xla.host_copy(v) if "labels" in n and torch.is_tensor(v) else v for n, v in batch.items()}
             for batch in batches
         ]
-        return original(trainer, hosted, device)
+        if is_replicated(session):  # They sum their counts on the device.
+            return original(trainer, hosted, device)
+        total = original(trainer, hosted, torch.device("cpu"))
+        return total.to(device) if isinstance(total, torch.Tensor) else total
 
     @session.patcher.wrap(trainer_class, "compute_loss")
     def compute_loss(

@@ -56,6 +56,7 @@ class Rank:
         self.doing: schema.Doing | None = None
         self.facts = schema.Facts()
         self.patches: dict[str, str] = {}
+        self.plan: schema.Plan | None = None
         self.notes: list[str] = []
         self.failure: schema.Failure | None = None
 
@@ -85,6 +86,8 @@ class Rank:
                     self.executions = known.get("executions", self.executions)
                 case schema.Patched():
                     self.patches[event.name] = event.reason
+                case schema.Plan():
+                    self.plan = event
                 case schema.Note():
                     self.notes.append(event.text)
                 case schema.Failure():

@@ -110,6 +110,18 @@ class Patched(_Event):
     reason: str
 
 
+class Plan(_Event):
+    """Bucketing so far. A later one replaces an earlier one."""
+
+    # (length, number of batches), before padding.
+    lengths: list[tuple[int, int]]
+    # (rows, length, ...) of each bucket used.
+    buckets: list[tuple[int, ...]]
+    shapes: int
+    padding_share: float
+    seconds_saved: float | None
+
+
 class Note(_Event):
     text: str
 
@@ -121,4 +133,6 @@ class Failure(_Event):
     line: int | None = None
 
 
-Event = Supervised | HostMemory | End | Steps | Values | Compile | Doing | Facts | Patched | Note | Failure
+Event = (
+    Supervised | HostMemory | End | Steps | Values | Compile | Doing | Facts | Patched | Plan | Note | Failure
+)

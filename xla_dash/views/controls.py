@@ -31,14 +31,15 @@ class Controls:
         narrow = widgets.Layout(width="84px")
         self.run = widgets.Button(description="Run", button_style="primary", layout=narrow)
         self.stop = widgets.Button(description="Stop", layout=narrow, disabled=True)
+        self.tune = widgets.Button(description="Tune", layout=narrow, tooltip="Find the fastest toggles")
 
-        for control in (self.bucketing, self.bf16, self.nprocs, self.run):
+        for control in (self.bucketing, self.bf16, self.nprocs, self.run, self.tune):
             control.disabled = why_fixed is not None
         self.nprocs.disabled |= len(counts) == 1
         reason = why_fixed or (f"nprocs is fixed: {device.explain_counts()}." if len(counts) == 1 else "")
         self.bf16.observe(self._choose_precision, "value")
         self.box = widgets.HBox(
-            [self.bucketing, self.bf16, self.nprocs, self.run, self.stop, widgets.Label(reason)],
+            [self.bucketing, self.bf16, self.nprocs, self.run, self.stop, self.tune, widgets.Label(reason)],
             layout=widgets.Layout(flex_flow="row wrap", align_items="center"),
         )
         self.box.add_class("xd-controls")
@@ -56,7 +57,12 @@ class Controls:
             self._settings, bucketing=self.bucketing.value, nprocs=self.nprocs.value, out=None
         )
 
+    def choose(self, settings: Settings) -> None:
+        self.bucketing.value, self.nprocs.value = settings.bucketing, settings.nprocs
+        self.bf16.value = bool(settings.bf16)
+        self._settings = settings
+
     def reflect(self, running: bool, stopping: bool) -> None:
-        self.run.disabled = running or self._why_fixed is not None
+        self.run.disabled = self.tune.disabled = running or self._why_fixed is not None
         self.stop.disabled = not running
         self.stop.description = "Kill" if running and stopping else "Stop"

@@ -15,9 +15,9 @@ import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
-from xla_dash import devices
+from xla_dash import devices, tuning
 from xla_dash.comparison import COLUMNS, tabulate
-from xla_dash.errors import XlaDashError
+from xla_dash.errors import RunFailed, XlaDashError
 from xla_dash.record import folder
 from xla_dash.settings import Settings, describe
 from xla_dash.stored import Run, earlier_runs
@@ -45,6 +45,7 @@ class Dashboard(Viewer):
         self._refusal = ""
         self._snapshot = DisplayHandle()
         self._lock = threading.RLock()
+        self._tuning = self._tuning_stopped = False
         self._following = False
         self._attended = False
         self._refreshed_at = self._listened_at = self._snapshot_at = 0.0
@@ -64,6 +65,7 @@ class Dashboard(Viewer):
             settings, devices.detect(os.environ), rerun if isinstance(rerun, str) else None
         )
         self._controls.run.on_click(self._start_again)
+        self._controls.tune.on_click(self._start_tuning)
         self._controls.stop.on_click(self._stop)
         self._plots.observe(lambda _: self._refresh(), ["ranks_apart", "window"])
         self._plots.on_msg(self._resend)
@@ -84,30 +86,61 @@ class Dashboard(Viewer):
             free = set(range(len(COLOURS))) - {colour for _, colour in self._shown}
             self._shown.append((RunTraces(run), min(free)))
 
-    def _start_again(self, _: object) -> None:
-        if isinstance(self._rerun, str) or self._is_running():
-            return
-        try:
-            self._add(Run(self._rerun(self._controls.settings)))
-            self._refusal = self._hint = ""
-        except XlaDashError as error:
-            self._refusal = str(error)
+    def _start(self, settings: Settings) -> Run:
+        assert callable(self._rerun)
+        self._add(run := Run(self._rerun(settings)))
+        self._refusal = self._hint = ""
         self._refresh()
         self._follow()
+        return run
+
+    @contextlib.contextmanager
+    def _showing_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except XlaDashError as error:
+            self._refusal = str(error)
+        finally:
+            self._tuning = False
+            self._refresh()
+
+    def _start_again(self, _: object) -> None:
+        if not self._is_running():
+            with self._showing_refusals():
+                self._start(self._controls.settings)
+
+    def _start_tuning(self, _: object) -> None:
+        def trial(settings: Settings) -> Run:
+            run = self._start(settings)
+            with contextlib.suppress(RunFailed):
+                run.stop() if self._tuning_stopped else run.wait()
+            return run
+
+        def tune() -> None:
+            with self._showing_refusals():
+                advice = tuning.tune(trial, self._controls.settings)
+                self._hint = "\n".join(advice.lines)
+                if advice.best:
+                    self._controls.choose(advice.best)
+
+        if not self._is_running():
+            self._tuning, self._tuning_stopped = True, False
+            threading.Thread(target=tune, name="xla_dash tuning", daemon=True).start()
 
     def _stop(self, _: object) -> None:
+        self._tuning_stopped = True  # The click may fall between two trials.
         self._runs[-1].request_stop()
         self._refresh()
 
     def _is_running(self) -> bool:
-        return bool(self._shown) and self._runs[-1].status == "running"
+        return self._tuning or (bool(self._shown) and self._runs[-1].status == "running")
 
     def _resend(self, *_: object) -> None:
         """The front end has heard nothing for a while: Colab drops what a thread sends (colabtools#3373)."""
         self._refresh()
         self._plots.send_state(["settled", "live", "board", "output"])
-        self._controls.run.send_state()
-        self._controls.stop.send_state()
+        for control in self._controls.box.children:
+            control.send_state()
         if not self._is_running():
             self._snapshot.update(self._still(), raw=True)
 
@@ -162,7 +195,9 @@ class Dashboard(Viewer):
             if self._shown:
                 latest = self._runs[-1]
                 plots.output = latest.output_tail(_LOG_CHARACTERS)
-                self._controls.reflect(self._shown[-1] not in ended, bool(folder.stop_requests(latest.path)))
+                self._controls.reflect(
+                    self._tuning or self._shown[-1] not in ended, bool(folder.stop_requests(latest.path))
+                )
             if snapshot and (changed or self._refreshed_at - self._snapshot_at > _SNAPSHOT_SECONDS):
                 self._snapshot.update(self._still(), raw=True)
 
@@ -179,10 +214,12 @@ class Dashboard(Viewer):
 
     def _board(self) -> dict[str, Any]:
         board: dict[str, Any] = {"hint": self._hint, "error": self._refusal, "columns": COLUMNS}
+        board["tuning"] = self._tuning
         if not self._shown:
             return board
         latest = self._runs[-1]
         parts, progress = self._status()
+        plan = latest.record.ranks[0].plan
         return board | {
             "name": latest.name,
             "state": latest.status,
@@ -193,6 +230,12 @@ class Dashboard(Viewer):
             "colours": [COLOURS[colour] for _, colour in self._shown],
             "findings": [{"code": f.code, "message": f.message, "fix": f.fix} for f in latest.findings],
             "notes": latest.notes,
+            "plan": plan
+            and {
+                "text": text.describe_plan(plan),
+                "lengths": plan.lengths,
+                "edges": sorted({bucket[1] for bucket in plan.buckets}),
+            },
             "patches": latest.record.ranks[0].patches.copy(),
         }
 

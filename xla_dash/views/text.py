@@ -6,8 +6,9 @@ from xla_dash import figures
 from xla_dash.comparison import COLUMNS, tabulate
 from xla_dash.record import folder
 from xla_dash.record.reader import Record
+from xla_dash.record.schema import Plan
 from xla_dash.stored import Run
-from xla_dash.units import counted, format_number, format_seconds
+from xla_dash.units import counted, format_number, format_seconds, format_shape
 
 
 def _activity(record: Record) -> tuple[str, float]:
@@ -50,8 +51,19 @@ def status(run: Run, expected_steps: int | None = None) -> tuple[list[str], floa
     return parts, measured.steps / total if total else None
 
 
+def describe_plan(plan: Plan) -> str:
+    saved = plan.seconds_saved
+    gain = f" About {format_seconds(saved)} saved." if saved and saved > 0 else ""
+    buckets = ", ".join(format_shape(list(bucket)) for bucket in plan.buckets)
+    return (
+        f"Bucketing ran {counted(plan.shapes, 'shape')} as {buckets}."
+        f" Its padding is {plan.padding_share:.0%} of the positions.{gain}"
+    )
+
+
 def messages(run: Run) -> list[str]:
-    return [*map(str, run.findings), *run.notes]
+    plan = run.record.ranks[0].plan
+    return [*map(str, run.findings), *([describe_plan(plan)] if plan else []), *run.notes]
 
 
 def report(run: Run, with_error: bool = True) -> str:

@@ -49,6 +49,8 @@ class Probe:
         self.counters = xla.Counters()
         self.activity: Activity = "loading"
         self.updates = 0
+        self.total_steps: int | None = None
+        self.compile_seconds = 0.0
         self._steps = 0
         self._gauge: MemoryGauge | None = gauge
         self._held = HeldValues()
@@ -128,9 +130,12 @@ class Probe:
     def log(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             try:
+                if value is None:
+                    continue
                 if name == "total_steps":
-                    self.recorder.write(Facts(total_steps=int(value)))
-                elif value is not None:
+                    self.total_steps = int(value)
+                    self.recorder.write(Facts(total_steps=self.total_steps))
+                else:
                     self.add_point(name, [hold(value)])
             except (TypeError, ValueError, RuntimeError):
                 self.recorder.note(
@@ -204,6 +209,7 @@ class Probe:
             for ended, seconds in self.counters.finished_compiles(idle):
                 when = round(self.recorder.now() - (time.time() - ended), 5)
                 self._compiled = True
+                self.compile_seconds += seconds
                 self.recorder.write(Compile(when, max(self._current_step(), 1), seconds, during, shapes))
                 self._announced = None
 

@@ -49,6 +49,8 @@ class Session:
             self._gauge.prepare(self.job.scratch)
             self.stopper.allow_interrupts()
         self.patcher.set(metrics, "sink", self._log)
+        if self.bucketer:
+            self.bucketer.follow_loaders()
         skipped = os.environ.get("XLA_DASH_SKIP_PATCHES", "").split(",")
         for patch in PATCHES:
             if patch.name not in skipped and patch.wanted(self):

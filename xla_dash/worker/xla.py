@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 import torch_xla
+from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_dash.worker.patching import Patcher
 
 _runtime = torch_xla._XLAC
 _counter = _runtime._xla_counter_value
+_SMALL = 2**20
+_uploads = WeakIdKeyDictionary()
 
 
 def is_started() -> bool:
@@ -29,6 +32,27 @@ def pending(tensors: list[torch.Tensor]) -> list[bool]:
 
 def to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(_runtime._xla_get_cpu_tensors(tensors))
+
+
+def remember_uploads(patcher: Patcher) -> None:
+    """Keep a host copy of the small tensors that a device loader sends, for `host_copy`."""
+
+    @patcher.wrap(_runtime, "_xla_tensors_from_aten")
+    def upload(original: Callable[..., Any], tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        uploaded = original(tensors, *args, **kwargs)
+        for source, copy in zip(tensors, uploaded, strict=True):
+            if source.numel() <= _SMALL and not source.requires_grad:
+                _uploads[copy] = source.clone()
+        return uploaded
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Reading an input back from the device would wait for the step before it to end."""
+    remembered: torch.Tensor | None = _uploads.get(tensor)
+    if remembered is not None and not tensor.is_inference() and tensor._version == 0:
+        return remembered
+    compute([tensor])
+    return tensor.cpu()
 
 
 def wait_for_device() -> None:

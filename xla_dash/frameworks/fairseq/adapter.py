@@ -113,19 +113,17 @@ def _watch_trainer(session: Session, module: Any) -> None:
     @wrap(module.checkpoint_utils, "load_checkpoint")
     def start(original: Callable[..., Any], cfg: Any, trainer: Any, **kwargs: Any) -> Any:
         state, epochs = original(cfg, trainer, **kwargs)
-        if (left := updates_left(trainer, len(epochs), epochs.epoch, epochs.iterations_in_epoch)) is not None:
-            probe.log({"total_steps": left})
+        probe.log({"total_steps": _updates_left(trainer, epochs)})
         return state, epochs
 
 
-def updates_left(trainer: Any, batches_an_epoch: int, epoch: int = 1, batches_done: int = 0) -> int | None:
+def _updates_left(trainer: Any, epochs: Any) -> int | None:
     limits = trainer.cfg.optimization
-    bounds = [limits.max_update - trainer.get_num_updates()] if limits.max_update else []
+    bounds: list[int] = [limits.max_update - trainer.get_num_updates()] if limits.max_update else []
     if limits.max_epoch:
         group = limits.update_freq[-1]
-        bounds.append(
-            (limits.max_epoch - epoch + 1) * math.ceil(batches_an_epoch / group) - batches_done // group
-        )
+        whole_epochs = (limits.max_epoch - epochs.epoch + 1) * math.ceil(len(epochs) / group)
+        bounds.append(whole_epochs - epochs.iterations_in_epoch // group)
     return min(bounds, default=None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +10,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from xla_dash.frameworks.fairseq.adapter import updates_left
 from xla_dash.frameworks.fairseq.compatibility import VERSIONS
 from xla_dash.frameworks.fairseq.padding import SAMPLE_SIZE, Padder, is_text_sample
 from xla_dash.frameworks.fairseq.repairs import TRAINER
 from xla_dash.worker import xla
+from xla_dash.worker.bucketing import adam
 from xla_dash.worker.bucketing.graphs import is_bucketing
-from xla_dash.worker.bucketing.planner import plan
+from xla_dash.worker.bucketing.planner import Planner
 from xla_dash.worker.patching import patch
 
 if TYPE_CHECKING:
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 
 # Of a larger epoch we size an even sample. The planner opens a bucket for any batch that it missed.
 _MOST_BATCHES_SIZED = 2000
-_ENDLESS_UPDATES = 100_000
-_VALIDATIONS = 5
 
 
 def _batch_sizes(epochs: Any) -> list[tuple[int, int]]:
@@ -33,7 +32,7 @@ def _batch_sizes(epochs: Any) -> list[tuple[int, int]]:
     return [(len(batches[i]), max(int(dataset.num_tokens(row)) for row in batches[i])) for i in chosen]
 
 
-def _new_padder(trainer: Any, utils: Any) -> Padder:
+def _new_padder(trainer: Any, utils: Any, planner: Planner) -> Padder:
     task, settings = trainer.task, trainer.cfg.task
     limits = tree_leaves((task.max_positions(), trainer.get_model().max_positions()))
     return Padder(
@@ -41,6 +40,7 @@ def _new_padder(trainer: Any, utils: Any) -> Padder:
         left_source=bool(utils.eval_bool(str(getattr(settings, "left_pad_source", False)))),
         left_target=bool(utils.eval_bool(str(getattr(settings, "left_pad_target", False)))),
         longest=int(min((limit for limit in limits if limit), default=1e9)),
+        planner=planner,
     )
 
 
@@ -60,11 +60,10 @@ class _Buckets:
         if type(task).train_step is not FairseqTask.train_step or not is_text_sample(epochs.first_batch):
             self._session.note(f"Bucketing cannot pad the samples of {type(task).__name__}.")
             return
-        padder = self._padders[training] = _new_padder(trainer, self._utils)
-        updates = updates_left(trainer, len(epochs)) or _ENDLESS_UPDATES
-        uses = updates * trainer.cfg.optimization.update_freq[-1] if training else _VALIDATIONS * len(epochs)
-        for edges in plan(_batch_sizes(epochs), uses, padder.longest):
-            padder.planner.accept(edges)
+        assert self._session.bucketer
+        planner = self._session.bucketer.new_planner(training)
+        planner.expect(_batch_sizes(epochs), len(epochs))
+        self._padders[training] = _new_padder(trainer, self._utils, planner)
 
     def pad(self, trainer: Any, sample: Any) -> Any:
         self._true_counts = {}
@@ -172,6 +171,24 @@ def always_mask(session: Session, module: Any) -> None:
         decoder.cross_self_attention = True
 
 
+@patch("fairseq-future-mask", TRAINER, VERSIONS, when=is_bucketing)
+def keep_mask_per_length(session: Session, module: Any) -> None:
+    """The decoder slices one cached mask, so every shorter shape recompiles when a longer one grows it."""
+    from fairseq.models.transformer import TransformerDecoderBase
+
+    masks: dict[tuple[int, torch.dtype, torch.device], torch.Tensor] = {}
+
+    @session.patcher.wrap(TransformerDecoderBase, "buffered_future_mask")
+    def future_mask(
+        original: Callable[..., torch.Tensor], decoder: Any, tensor: torch.Tensor
+    ) -> torch.Tensor:
+        key = (tensor.size(0), tensor.dtype, tensor.device)
+        decoder._future_mask = masks.get(key, torch.empty(0))
+        mask = original(decoder, tensor)
+        masks[key] = decoder._future_mask
+        return mask
+
+
 @patch("fairseq-log-on-host", TRAINER, VERSIONS, when=is_bucketing)
 def log_on_host(session: Session, module: Any) -> None:
     """Log steps do arithmetic on the gradient norm, each bit of which is a graph of its own."""
@@ -181,4 +198,31 @@ def log_on_host(session: Session, module: Any) -> None:
         return original(trainer, logged, size, grad_norm.cpu() if torch.is_tensor(grad_norm) else grad_norm)
 
 
-PATCHES = [pad_samples, divide_on_device, always_mask, log_on_host]
+@patch("fairseq-one-op-adam", TRAINER, VERSIONS, when=is_bucketing)
+def fuse_adam(session: Session, module: Any) -> None:
+    """Tracing Adam's update takes a quarter of a small model's step, and recompiles when the rate is 0."""
+    from fairseq.optim.adam import Adam
+
+    @session.patcher.wrap(Adam, "step")
+    def step(original: Callable[..., Any], optimizer: Any, closure: Any = None) -> Any:
+        pairs = [
+            (group, w) for group in optimizer.param_groups for w in group["params"] if w.grad is not None
+        ]
+        states = [optimizer.state.get(weight) for _, weight in pairs]
+        if closure or any(group.get("amsgrad") for group, _ in pairs) or not all(states):
+            return original(optimizer, closure)
+        if not adam.can_update([*(weight for _, weight in pairs), *(state["exp_avg"] for state in states)]):
+            return original(optimizer, closure)
+        weights = []
+        for (group, weight), state in zip(pairs, states, strict=True):
+            state["step"] += 1
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            size = lr * math.sqrt(1 - beta2 ** state["step"]) / (1 - beta1 ** state["step"])
+            rates = adam.Rates(
+                1 - lr * group["weight_decay"], 0, 1 - beta1, beta2, 1 - beta2, 1, group["eps"], size
+            )
+            weights.append((weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], rates))
+        return adam.update(weights)
+
+
+PATCHES = [fuse_adam, pad_samples, divide_on_device, always_mask, keep_mask_per_length, log_on_host]

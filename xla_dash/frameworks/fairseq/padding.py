@@ -56,7 +56,7 @@ class Padder:
     left_source: bool
     left_target: bool
     longest: int
-    planner: Planner = field(default_factory=Planner)
+    planner: Planner
     # Whether rows and length may be padded. None until rehearsed.
     free: tuple[bool, bool] | None = None
     # The criterion's results that count rows, and so must be told the true number.
@@ -65,9 +65,9 @@ class Padder:
     def pad(self, sample: Sample) -> Sample:
         assert self.free is not None
         sizes = (len(sample["target"]), max(_token_fields(sample).values()))
-        rows, length = self.planner.propose(sizes, self.free)
+        rows, length = proposed = self.planner.propose(sizes, self.free)
         length = max(sizes[1], min(length, self.longest))
-        self.planner.accept((rows, length))
+        self.planner.accept(sizes, proposed, (rows, length))
         return self._add_rows(self._lengthen(sample, length) if self.free[1] else sample, rows)
 
     def _lengthen(self, sample: Sample, length: int) -> Sample:

@@ -172,6 +172,24 @@ function drawTable(board) {
   return element("table", "", element("thead", "", head), element("tbody", "", ...rows));
 }
 
+/** A histogram of the batches' lengths, with a line at each bucket's edge. */
+function drawPlan({ text, lengths, edges }) {
+  const reach = 1.04 * Math.max(...edges);
+  const width = Math.ceil(reach / 90);
+  const bins = new Map();
+  for (const [length, count] of lengths) bins.set(Math.ceil(length / width), (bins.get(Math.ceil(length / width)) ?? 0) + count);
+  const tallest = Math.max(...bins.values());
+  const mark = (className, at, style, ...label) => {
+    const node = element("span", className, ...label);
+    Object.assign(node.style, { right: `${100 - (100 * at) / reach}%` }, style);
+    return node;
+  };
+  const bars = [...bins].map(([bin, count]) => mark("xd-bin", bin * width, { width: `${(90 * width) / reach}%`, height: `${(70 * count) / tallest}%` }));
+  const chart = element("span", "xd-histogram", ...bars, ...edges.map((edge) => mark("xd-edge", edge, {}, String(edge))));
+  chart.title = "Batch lengths, and the edges that they are padded to";
+  return element("p", "xd-plan", element("span", "", text), chart);
+}
+
 function drawMessages(board) {
   return [
     ...(board.hint ? [element("p", "xd-note", board.hint)] : []),
@@ -179,6 +197,7 @@ function drawMessages(board) {
     ...(board.findings ?? []).map(({ code, message, fix }) =>
       element("p", "xd-finding", element("span", "xd-code", code), ...withCode(message), " ", element("b", "", ...withCode(fix))),
     ),
+    ...(board.plan ? [drawPlan(board.plan)] : []),
     ...(board.notes ?? []).map((note) => element("p", "xd-note", ...withCode(note))),
   ];
 }
@@ -295,7 +314,8 @@ function render({ model, el }) {
   let askedAt = 0;
   const asking = setInterval(() => {
     const answered = heardAt > askedAt || Date.now() - askedAt > 20 * SILENCE_MS;
-    if (model.get("live").length && answered && Date.now() - heardAt > SILENCE_MS) {
+    const busy = model.get("live").length || model.get("board").tuning;
+    if (busy && answered && Date.now() - heardAt > SILENCE_MS) {
       askedAt = Date.now();
       model.send("refresh");
     }

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from xla_dash.worker import xla
-from xla_dash.worker.bucketing import rehearsal, trimming
+from xla_dash.worker.bucketing import forecast, rehearsal, trimming
 from xla_dash.worker.bucketing.inputs import Axis, Fills, Inputs, pad, size_of
-from xla_dash.worker.bucketing.planner import Planner, power_of_two, round_up
+from xla_dash.worker.bucketing.plan import Sizes, power_of_two, round_up
+from xla_dash.worker.bucketing.planner import InSession, Planner
 
 if TYPE_CHECKING:
     from xla_dash.worker.session import Session
@@ -34,7 +35,7 @@ class _Site:
     """What is known about one way of calling one model."""
 
     extremes: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
-    planners: dict[tuple[Axis, ...], Planner] = field(default_factory=lambda: defaultdict(Planner))
+    planners: dict[tuple[Axis, ...], Planner] = field(default_factory=dict)
     # None marks an edge that the model cannot take, such as one past its last position.
     recipes: dict[tuple[Axis, int], _Recipe | None] = field(default_factory=dict)
     refused: set[Axis] = field(default_factory=set)
@@ -64,7 +65,7 @@ class _Call:
     def hosted(self) -> list[torch.Tensor]:
         if self._hosted is None:
             xla.compute(self._inputs.tensors)
-            self._hosted = [tensor.cpu() for tensor in self._inputs.tensors]
+            self._hosted = list(map(xla.host_copy, self._inputs.tensors))
         return self._hosted
 
     @property
@@ -135,6 +136,26 @@ class Bucketer:
         self._sites: weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, _Site]] = (
             weakref.WeakKeyDictionary()
         )
+        self._loader: Callable[[], Any] = lambda: None
+
+    def follow_loaders(self) -> None:
+        """The loader that was opened last is the one whose batches come next."""
+        xla.remember_uploads(self._session.patcher)
+
+        @self._session.patcher.wrap(torch.utils.data.DataLoader, "__iter__")
+        def iterate(original: Callable[[Any], Any], loader: Any) -> Any:
+            self._loader = weakref.ref(loader)
+            return original(loader)
+
+    def new_planner(self, training: bool) -> Planner:
+        planner = Planner(InSession(self._session, training))
+        self._session.patcher.callback(planner.publish)
+        return planner
+
+    def _forecast(self, first: Sizes) -> tuple[list[Sizes], int]:
+        loader = self._loader()
+        batches = forecast.batch_sizes(loader, first) if loader is not None else []
+        return batches, len(loader) if batches else 0
 
     def call(self, function: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         try:
@@ -173,6 +194,9 @@ class Bucketer:
         call = _Call(function, model, inputs)
         axes = (inputs.rows(), *self._length_axes(site, call, inputs.text_axes(model), varying))
         sizes = tuple(size_of(axis, tensors) for axis in axes)
+        if axes not in site.planners:
+            site.planners[axes] = self.new_planner(torch.is_grad_enabled())
+            site.planners[axes].expect(*self._forecast(sizes))
         planner = site.planners[axes]
         refusals = -1
         while refusals != len(site.refused):  # A refusal changes which buckets fit.
@@ -182,7 +206,7 @@ class Bucketer:
                 self._verified_edge(site, call, inputs, *axis_size_edge)
                 for axis_size_edge in zip(axes, sizes, proposed, strict=True)
             )
-        planner.accept(edges)
+        planner.accept(sizes, proposed, edges)
         if edges == sizes:
             return None
 
@@ -195,8 +219,7 @@ class Bucketer:
                     true_sizes[leaf][dimension] = size
         return inputs.rebuild([tensor.to(tensors[0].device) for tensor in hosted]), true_sizes
 
-    @staticmethod
-    def _length_axes(site: _Site, call: _Call, text: list[Axis], varying: list[Axis]) -> list[Axis]:
+    def _length_axes(self, site: _Site, call: _Call, text: list[Axis], varying: list[Axis]) -> list[Axis]:
         changed = {place for axis in varying for place in axis}
         if not text or changed - {place for axis in text for place in axis}:
             return varying
@@ -204,7 +227,9 @@ class Bucketer:
             # Padding to a batch's longest row gives itself away, which spares the first batch a compile.
             lengths, width = call.lengths, size_of(text[0], call.hosted)
             assert lengths is not None
-            site.expected_to_vary = width % 16 != 0 and int(lengths.min()) < int(lengths.max()) == width
+            ragged = int(lengths.min()) < int(lengths.max()) == width
+            foreseen = {sizes[1] for sizes in self._forecast((len(lengths), width))[0]}
+            site.expected_to_vary = ragged and (width % 16 != 0 or len(foreseen) > 1)
         return [axis for axis in text if site.expected_to_vary or changed & set(axis)]
 
     def _verified_edge(

@@ -1,104 +1,177 @@
-"""Chooses padded sizes: ahead of time where the batches are known, else from those seen so far."""
+"""Picks each batch's bucket, and revises the plan as it learns the data and the device."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
 
-Sizes = tuple[int, ...]
+import msgspec
+
+from xla_dash.record.schema import Plan
+from xla_dash.worker.bucketing.costs import Clocks, Costs
+from xla_dash.worker.bucketing.plan import MOST_GROWTH, Sizes, cheapest, covers, next_edge, power_of_two
+
+if TYPE_CHECKING:
+    from xla_dash.worker.session import Session
 
 _HEADROOM = 1.4
-# A bucket may hold this many times the largest real batch, which bounds the memory that padding adds.
-_MOST_GROWTH = 2.5
-# A tighter bucket is opened once the padding that it would have spared adds up to this many whole steps.
-_COMPILE_COST_IN_STEPS = 60
+_FIRST_REVISION = 6
+# Timings are noisy, so a further bucket must promise this much more than its compile costs.
+_CAUTION = 1.25
 
 
-def round_up(size: float, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
+class Surroundings(Protocol):
+    """What a planner needs of its run."""
+
+    given_edges: tuple[int, ...]
+
+    def clocks(self) -> Clocks: ...
+
+    def calls_left(self, calls_so_far: int) -> float | None: ...
+
+    def agree(self, buckets: list[Sizes]) -> list[Sizes]: ...
+
+    def publish(self, plan: Plan) -> None: ...
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+class InSession:
+    def __init__(self, session: Session, training: bool) -> None:
+        self._session, self._training = session, training
+        self.given_edges = session.settings.buckets
+
+    def clocks(self) -> Clocks:
+        return Clocks(time.perf_counter(), time.thread_time(), self._session.probe.compile_seconds)
+
+    def calls_left(self, calls_so_far: int) -> float | None:
+        probe, trial = self._session.probe, self._session.settings.steps
+        total = min(filter(None, (probe.total_steps, trial)), default=None)
+        if not self._training or total is None:
+            return None
+        return (total - probe.updates) * max(1.0, calls_so_far / max(probe.updates, 1))
+
+    def agree(self, buckets: list[Sizes]) -> list[Sizes]:
+        """Every rank follows rank 0's plan. It travels by file, since a collective would be a graph."""
+        job = self._session.job
+        if job.nprocs == 1:
+            return buckets
+        path = job.scratch / f"buckets-{self._training}-{len(buckets[0])}.json"
+        if self._session.rank == 0:
+            path.with_suffix(".new").write_bytes(msgspec.json.encode(buckets))
+            path.with_suffix(".new").rename(path)
+            return buckets
+        return msgspec.json.decode(path.read_bytes(), type=list[Sizes]) if path.exists() else []
+
+    def publish(self, plan: Plan) -> None:
+        if self._training and self._session.rank == 0:
+            self._session.recorder.write(plan)
 
 
 def with_headroom(length: int) -> int:
-    edge = round_up(length * _HEADROOM, 8)
+    edge = next_edge(math.ceil(length * _HEADROOM))
     # Long inputs are usually truncated at a power of two, which is also the model's limit.
     return min(edge, power_of_two(length)) if length > 96 else edge
 
 
-def plan(batches: Sequence[tuple[int, int]], uses: int, longest: int) -> list[Sizes]:
-    """The (rows, length) buckets that cost least in compiles plus padded work over `uses` such batches."""
-    rows: dict[int, int] = {}
-    counts: Counter[int] = Counter()
-    for batch_rows, length in batches:
-        edge = max(length, min(round_up(length, 8), longest))
-        rows[edge] = max(rows.get(edge, 0), batch_rows)
-        counts[edge] += 1
-    edges = sorted(rows)
-    volumes = [batch_rows * length for batch_rows, length in batches]
-    most_volume = _MOST_GROWTH * max(volumes)
-    compile_cost = _COMPILE_COST_IN_STEPS * sum(volumes) / len(volumes)
-
-    # best[n] is the cheapest way to cover the n shortest edges; its last bucket covers a run of them.
-    best: list[tuple[float, list[Sizes]]] = [(0.0, [])]
-    for end, edge in enumerate(edges):
-        options: list[tuple[float, list[Sizes]]] = []
-        most_rows = covered = 0
-        for start in range(end, -1, -1):
-            most_rows, covered = max(most_rows, rows[edges[start]]), covered + counts[edges[start]]
-            if options and most_rows * edge > most_volume:
-                break
-            work = most_rows * edge * uses * covered / len(batches)
-            options.append((best[start][0] + compile_cost + work, [*best[start][1], (most_rows, edge)]))
-        best.append(min(options))
-    return best[-1][1]
-
-
 class Planner:
-    """Sizes are (rows, length, ...). It uses no clock, so a seeded run repeats exactly."""
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._run = surroundings
+        self._costs = Costs()
+        self._forecast: Counter[Sizes] = Counter()
+        self._forecast_calls = 0
+        self._seen: Counter[Sizes] = Counter()
+        self._used: Counter[Sizes] = Counter()
+        self._planned: list[Sizes] = []
+        # What the model made of a bucket, where its positions ended before the edge.
+        self._limited: dict[Sizes, Sizes] = {}
+        self._calls = 0
+        self._revise_at = _FIRST_REVISION
 
-    def __init__(self) -> None:
-        self._buckets: list[Sizes] = []
-        self._largest = 0
-        self._row_counts: set[int] = set()
-        self._spared: Counter[Sizes] = Counter()
+    def expect(self, batches: Iterable[Sizes], calls: int) -> None:
+        """A sample of the batches to come, and at least how many there will be."""
+        self._forecast, self._forecast_calls = Counter(batches), calls
+        if self._forecast:
+            # Until something has been measured: as few buckets as will do, and of those the smallest.
+            self._planned = cheapest(self._forecast, 1, (), 1e18, math.prod)
 
     def propose(self, sizes: Sizes, free: tuple[bool, ...]) -> Sizes:
         """Edges for a batch. Axes that are not `free` keep their size."""
-        self._largest = max(self._largest, math.prod(sizes))
-        self._row_counts.add(sizes[0])
-        fitting = [bucket for bucket in self._buckets if _fits(sizes, bucket, free)]
-        if not fitting:
-            return self._new_bucket(sizes, free)
-        best = min(fitting, key=math.prod)
-        tight = _where(free, (best[0], *(max(8, power_of_two(length)) for length in sizes[1:])), sizes)
-        tight = tuple(map(min, tight, best))
-        self._spared[tight] += round(100 * (1 - math.prod(tight) / math.prod(best)))
-        return tight if self._spared[tight] > 100 * _COMPILE_COST_IN_STEPS else best
+        if self._calls >= self._revise_at:
+            self._revise()
+        given = [edge for edge in self._run.given_edges if edge >= max(sizes[1:], default=0)]
+        if given:
+            rows = self._rows_for(sizes, free, given[0])
+            return _where(
+                free, (rows, *(min(e for e in self._run.given_edges if e >= n) for n in sizes[1:])), sizes
+            )
+        planned = [self._limited.get(bucket, bucket) for bucket in self._planned]
+        # A plan made for all axes still serves where one of them turns out not to be free.
+        candidates = [*self._used, *(_where(free, bucket, sizes) for bucket in planned)]
+        fitting = [b for b in candidates if covers(b, sizes) and _where(free, b, sizes) == b]
+        return min(fitting, key=math.prod) if fitting else self._unplanned(sizes, free)
 
-    def accept(self, edges: Sizes) -> None:
-        if edges not in self._buckets:
-            self._buckets.append(edges)
+    def accept(self, sizes: Sizes, proposed: Sizes, edges: Sizes) -> None:
+        """The batch of `sizes` is about to run, padded to `edges`."""
+        if edges != proposed:
+            self._limited[proposed] = edges
+        self._costs.bucket_used(edges, edges not in self._used, self._run.clocks())
+        self._seen[sizes] += 1
+        self._used[edges] += 1
+        self._calls += 1
 
-    def _new_bucket(self, sizes: Sizes, free: tuple[bool, ...]) -> Sizes:
+    def _rows_for(self, sizes: Sizes, free: tuple[bool, ...], edge: int) -> int:
+        alike = [other[0] for other in (*self._forecast, *self._seen) if max(other[1:], default=0) <= edge]
+        most = max([sizes[0], *alike])
+        largest = max(map(math.prod, (sizes, *self._forecast, *self._seen)))
+        return most if free[0] and most * edge <= MOST_GROWTH * largest else sizes[0]
+
+    def _unplanned(self, sizes: Sizes, free: tuple[bool, ...]) -> Sizes:
         # Two or three row counts are a batch size and its remainders; more is batching by tokens.
-        rows = power_of_two(sizes[0]) if len(self._row_counts) > 3 else sizes[0]
-        tight = _where(free, (rows, *map(with_headroom, sizes[1:])), sizes)
+        by_tokens = len({other[0] for other in self._seen}) > 3
+        tight = _where(
+            free, (power_of_two(sizes[0]) if by_tokens else sizes[0], *map(with_headroom, sizes[1:])), sizes
+        )
         # An axis that still fits its widest edge keeps that edge, so that one bucket covers all before it.
-        widest = [max(edges) for edges in zip(sizes, *self._buckets, strict=True)]
-        kept = [any(bucket[axis] >= size for bucket in self._buckets) for axis, size in enumerate(sizes)]
-        roomy = _where(free, _where(tuple(kept), tuple(widest), tight), sizes)
-        return roomy if math.prod(roomy) <= _MOST_GROWTH * self._largest else tight
+        widest = tuple(max(edges) for edges in zip(sizes, *self._used, strict=True))
+        kept = tuple(any(bucket[axis] >= size for bucket in self._used) for axis, size in enumerate(sizes))
+        roomy = _where(free, _where(kept, widest, tight), sizes)
+        return roomy if math.prod(roomy) <= MOST_GROWTH * max(map(math.prod, (sizes, *self._seen))) else tight
+
+    def _revise(self) -> None:
+        compile_seconds, curve = self._costs.compile_seconds, self._costs.curve()
+        self._revise_at = self._calls + (self._calls if curve else 2)
+        if compile_seconds is not None and curve is not None:
+            # A run of unknown length is taken to be half over, which wastes at most what it saves.
+            left = self._run.calls_left(self._calls) or max(self._calls, self._forecast_calls - self._calls)
+            mix = self._forecast + self._seen
+            if not self._forecast:
+                left = min(left, 8 * self._calls)  # A few batches say little about thousands.
+            self._planned = self._run.agree(
+                cheapest(mix, left, self._used, _CAUTION * compile_seconds, curve)
+            )
+        self.publish()
+
+    def publish(self) -> None:
+        if not self._calls or len(next(iter(self._seen))) < 2:
+            return
+        lengths: Counter[int] = Counter()
+        for sizes, count in self._seen.items():
+            lengths[sizes[1]] += count
+        real, padded = (
+            sum(math.prod(s) * n for s, n in counts.items()) for counts in (self._seen, self._used)
+        )
+        saved = None
+        if (compile_seconds := self._costs.compile_seconds) and (curve := self._costs.curve()):
+            work, padded_work = (
+                sum(curve(s) * n for s, n in counts.items()) for counts in (self._seen, self._used)
+            )
+            saved = round((len(self._seen) - len(self._used)) * compile_seconds - (padded_work - work), 2)
+        self._run.publish(
+            Plan(sorted(lengths.items()), sorted(self._used), len(self._seen), 1 - real / padded, saved)
+        )
 
 
 def _where(chosen: tuple[bool, ...], then: Sizes, otherwise: Sizes) -> Sizes:
     return tuple(a if take else b for take, a, b in zip(chosen, then, otherwise, strict=True))
-
-
-def _fits(sizes: Sizes, bucket: Sizes, free: tuple[bool, ...]) -> bool:
-    return all(
-        edge >= size if may else edge == size for size, edge, may in zip(sizes, bucket, free, strict=True)
-    )

@@ -39,9 +39,14 @@ _CPU = torch.device("cpu")
 Growth = tuple[tuple[int, int], ...]
 
 
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    """Reading a pending tensor, or a view of a weight, would make the next graph differ from later ones."""
+    return xla.to_host([tensor.clone() if xla.pending([tensor])[0] else tensor])[0].detach()
+
+
 def _to_host(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        hosted = value.detach().cpu() if xla.on_device(value) else value
+        hosted = _read(value) if xla.on_device(value) else value
         hosted = hosted.float() if hosted.dtype in _NARROW else hosted
         if isinstance(value, torch.nn.Parameter) and hosted.is_floating_point() and not hosted.any():
             # A bias or an adapter that starts at zero would hide what it will do once trained.
