@@ -52,6 +52,9 @@ def timed(command: str, cutoff: float = float("inf"), project: bool = False, **o
             run.request_stop()
             run.stop()
             return Timing(least, False, run)
+    if run.status == "killed":  # A few hundred graphs exhaust the RAM, or the kernel's memory mappings.
+        print(f"({command} was killed at step {run.steps}: {run.record.end.reason})")
+        return Timing(run.record.seconds, False, run)
     return Timing(run.wait().record.seconds, True, run)
 
 

@@ -18,7 +18,7 @@ os.environ["PJRT_DEVICE"] = "CPU"
 
 import xla_dash
 
-ROUNDS = 15
+ROUNDS = 41
 
 
 def make_step(layers: int):
@@ -110,5 +110,5 @@ def starting() -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         starting()
-        overhead(layers=3, count=600)
-        overhead(layers=200, count=15)
+        overhead(layers=4, count=300)
+        overhead(layers=300, count=8)

@@ -118,6 +118,22 @@ def test_traps(forward):
     assert bucketed.output == stock.output  # The rehearsals left no trace in the model or the generator.
 
 
+def test_a_batch_of_one_row_does_not_vouch_for_filler_rows():
+    path = script("""
+        class Regressor(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).pow(2).mean()
+        model = Regressor(4, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for rows in (4, 1, 3, 2):
+            model(torch.randn(rows, 4).to(device)).backward()
+            optimizer.step(); optimizer.zero_grad(); torch_xla.sync()
+        """)
+    stock, bucketed = (xla_dash.run(path, bucketing=on) for on in (False, True))
+    np.testing.assert_allclose(losses(bucketed), losses(stock), rtol=1e-5)
+    assert "short batches alone" in bucketed.notes[0]
+
+
 def test_a_model_with_dropout_is_still_padded():
     path = script(MASKED.format(forward="torch.nn.functional.dropout(self.words(tokens), 0.5).sum(1)"))
     run = xla_dash.run(path, bucketing=True)

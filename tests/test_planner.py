@@ -40,7 +40,7 @@ class Device:
         planner.expect(foreseen, 0)
         for sizes in batches:
             edges = planner.propose(sizes, free or (True,) * len(sizes))
-            planner.accept(sizes, edges, edges)
+            planner.accept(sizes, edges)
             compiling = 0 if edges in self.shapes else self.compile_seconds
             self.shapes.add(edges)
             spent = (0.005 + 2e-5 * math.prod(edges) + compiling, 0.005, compiling)
@@ -104,6 +104,7 @@ def test_batching_by_tokens_stays_within_the_memory_bound():
 
 
 def test_a_forecast_never_runs_the_users_code():
+    import datasets
     import torch
 
     from xla_dash.worker.bucketing.forecast import batch_sizes
@@ -118,5 +119,8 @@ def test_a_forecast_never_runs_the_users_code():
     rows = [{"input_ids": [0] * length} for length in range(1, 30)]
     loader = torch.utils.data.DataLoader
     assert max(batch_sizes(loader(rows, collate_fn=Augmenting()), (4, 20))) == (4, 29)
+    table = datasets.Dataset.from_list([{**row, "labels": 1} for row in rows]).select(range(25))
+    assert max(batch_sizes(loader(table), (4, 20))) == (4, 25)
+    assert batch_sizes(loader(table.with_transform(Augmenting().__getitem__)), (4, 20)) == []
     assert max(batch_sizes(loader(torch.utils.data.Subset(rows, [0, 19])), (4, 20))) == (4, 20)
     assert batch_sizes(loader(rows), (4, 128)) == batch_sizes(loader(Augmenting()), (4, 20)) == []

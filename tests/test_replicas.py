@@ -10,6 +10,7 @@ HALF = ("--per_device_train_batch_size", "4")
 
 
 def assert_match(two, one):
+    assert "unsharded-data" not in [finding.code for finding in two.findings]
     assert two.summary["global_batch_size"] == one.summary["global_batch_size"] == 8
     np.testing.assert_array_equal(weights(two, 0), weights(two, 1))
     np.testing.assert_allclose(weights(two), weights(one), atol=3e-4)
@@ -71,7 +72,8 @@ def test_unrelated_copies_are_refused_with_the_lines_to_add(without_patch):
         xla_dash.run(path, nprocs=2)
     assert caught.value.run.steps == 0
     without_patch("refuse-unrelated-replicas")
-    assert xla_dash.run(path, nprocs=2).steps == 3
+    run = xla_dash.run(path, nprocs=2)
+    assert (run.steps, [finding.code for finding in run.findings]) == (3, ["unsharded-data"])
 
 
 def test_torch_distributed_works_over_the_cpu_replicas():

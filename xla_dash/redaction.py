@@ -19,6 +19,13 @@ _KNOWN_FORMS = [
 ]
 # Shorter values, such as `--pad-token <pad>`, would blank out ordinary words in the log.
 _SHORTEST_SECRET = 6
+# "key" also names columns, as in `--text-key sentence1`.
+_SHORTEST_KEY = 12
+
+
+def _is_secret(name: str, value: str) -> bool:
+    shortest = _SHORTEST_KEY if name.lower().endswith("key") else _SHORTEST_SECRET
+    return bool(_SECRET_NAME.search(name)) and len(value) >= shortest and not value.startswith("--")
 
 
 class Redactor:
@@ -30,11 +37,7 @@ class Redactor:
             *((flag, value) for flag, value in itertools.pairwise(args) if flag.startswith("-")),
             *(word.partition("=")[::2] for word in args),
         ]
-        secrets = {
-            value
-            for name, value in named
-            if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET and not value.startswith("--")
-        }
+        secrets = {value for name, value in named if _is_secret(name, value)}
         longest_first = sorted(secrets, key=len, reverse=True)
         self._pattern = re.compile("|".join([*map(re.escape, longest_first), *_KNOWN_FORMS]))
 

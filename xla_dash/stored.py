@@ -29,6 +29,7 @@ from xla_dash.units import counted, format_seconds
 if TYPE_CHECKING:
     import pandas
 
+_CRASH_REPORT_CHARACTERS = 30_000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -86,7 +87,12 @@ class Run:
             return None
         if record.failure:
             return record.failure.text
-        return f"{self.output_tail(2000)}\n{record.end.reason}".strip()
+        tail = self.output_tail(_CRASH_REPORT_CHARACTERS)
+        # Of faulthandler's report, the thread that crashed. It lists the innermost call first.
+        crashed = (
+            re.search(r"Current thread .*\n(?:  .*\n){1,12}", tail) if "Fatal Python error" in tail else None
+        )
+        return f"{crashed[0].rstrip() if crashed else tail[-2000:]}\n{record.end.reason}".strip()
 
     @property
     def output(self) -> str:

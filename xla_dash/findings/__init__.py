@@ -11,6 +11,7 @@ from xla_dash.record.reader import Record
 FINDERS: list[Callable[[Record], Iterator[Finding]]] = [
     endings.find_memory_limit,
     losses.find_bad_loss,
+    losses.find_unsharded_data,
     recompiles.find_shape_change,
 ]
 

@@ -1,4 +1,4 @@
-"""Losses that are not numbers."""
+"""What the losses give away."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import numpy as np
 from xla_dash.findings.finding import Finding
 from xla_dash.record.reader import Record
 
+_STEPS_COMPARED = 3
+
 
 def find_bad_loss(record: Record) -> Iterator[Finding]:
     index = record.loss.y.first_non_finite
@@ -18,4 +20,17 @@ def find_bad_loss(record: Record) -> Iterator[Finding]:
             "bad-loss",
             f"The loss was {kind} at step {record.loss.x.array[index]:.0f}.",
             "Lower the learning rate, or look in that step's batch for rows that are all padding.",
+        )
+
+
+def find_unsharded_data(record: Record) -> Iterator[Finding]:
+    first, *others = (rank.values["loss"].y.array[:_STEPS_COMPARED] for rank in record.ranks)
+    # fairseq shards by itself, and gives every rank the loss of the whole update.
+    if not others or len(first) < _STEPS_COMPARED or "fairseq-flags" in record.ranks[0].patches:
+        return
+    if all(np.array_equal(first, other) for other in others):
+        yield Finding(
+            "unsharded-data",
+            f"All {len(record.ranks)} replicas had the same losses, so they repeat each other's work.",
+            "Give the loader `sampler=DistributedSampler(dataset, xr.world_size(), xr.global_ordinal())`.",
         )

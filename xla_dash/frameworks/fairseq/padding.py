@@ -65,9 +65,9 @@ class Padder:
     def pad(self, sample: Sample) -> Sample:
         assert self.free is not None
         sizes = (len(sample["target"]), max(_token_fields(sample).values()))
-        rows, length = proposed = self.planner.propose(sizes, self.free)
+        rows, length = self.planner.propose(sizes, self.free)
         length = max(sizes[1], min(length, self.longest))
-        self.planner.accept(sizes, proposed, (rows, length))
+        self.planner.accept(sizes, (rows, length))
         return self._add_rows(self._lengthen(sample, length) if self.free[1] else sample, rows)
 
     def _lengthen(self, sample: Sample, length: int) -> Sample:

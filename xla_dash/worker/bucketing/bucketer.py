@@ -30,6 +30,10 @@ class _NotInert(Exception):
     """Padding this axis would change the result, or gain nothing. The message says which."""
 
 
+class _Inconclusive(Exception):
+    """This batch cannot show whether padding is inert. Another may."""
+
+
 @dataclass
 class _Site:
     """What is known about one way of calling one model."""
@@ -81,7 +85,7 @@ class _Call:
         """Two rows and their outputs; all of them, if two give no usable loss."""
         if self._reference is None:
             lengths = self.lengths
-            rows = [0, -1] if lengths is None else [int(lengths.argmin()), int(lengths.argmax())]
+            rows = [0, -1] if lengths is None else lengths.argsort(stable=True)[[0, -1]].tolist()
             try:
                 sample = [tensor[rows] for tensor in self.hosted]
                 self._reference = sample, self._rehearse(sample)
@@ -102,7 +106,9 @@ class _Call:
         if any(map(trimming.is_opaque, plain)):
             raise _NotInert("the model returns an object from which xla_dash cannot remove the padding")
         if not _has_usable_losses(plain):
-            raise _NotInert("the loss is not finite, so there is nothing to check the padding against")
+            raise _Inconclusive
+        if is_rows and all(torch.equal(tensor[0], tensor[-1]) for tensor in sample):
+            raise _Inconclusive  # A mean over equal rows is the same with one more of them.
         size = size_of(axis, sample)
         tried = size + 1 if is_rows else edge
         ran = False
@@ -206,7 +212,7 @@ class Bucketer:
                 self._verified_edge(site, call, inputs, *axis_size_edge)
                 for axis_size_edge in zip(axes, sizes, proposed, strict=True)
             )
-        planner.accept(sizes, proposed, edges)
+        planner.accept(sizes, edges)
         if edges == sizes:
             return None
 
@@ -242,6 +248,8 @@ class Bucketer:
                 self._session.rehearsing = True
                 try:
                     site.recipes[axis, edge] = call.find_recipe(axis, edge)
+                except _Inconclusive:
+                    return size
                 except _NotInert as reason:
                     site.refused.add(axis)
                     index, dimension = axis[0]

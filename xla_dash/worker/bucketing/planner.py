@@ -84,8 +84,6 @@ class Planner:
         self._seen: Counter[Sizes] = Counter()
         self._used: Counter[Sizes] = Counter()
         self._planned: list[Sizes] = []
-        # What the model made of a bucket, where its positions ended before the edge.
-        self._limited: dict[Sizes, Sizes] = {}
         self._calls = 0
         self._revise_at = _FIRST_REVISION
 
@@ -106,16 +104,13 @@ class Planner:
             return _where(
                 free, (rows, *(min(e for e in self._run.given_edges if e >= n) for n in sizes[1:])), sizes
             )
-        planned = [self._limited.get(bucket, bucket) for bucket in self._planned]
         # A plan made for all axes still serves where one of them turns out not to be free.
-        candidates = [*self._used, *(_where(free, bucket, sizes) for bucket in planned)]
+        candidates = [*self._used, *(_where(free, bucket, sizes) for bucket in self._planned)]
         fitting = [b for b in candidates if covers(b, sizes) and _where(free, b, sizes) == b]
         return min(fitting, key=math.prod) if fitting else self._unplanned(sizes, free)
 
-    def accept(self, sizes: Sizes, proposed: Sizes, edges: Sizes) -> None:
+    def accept(self, sizes: Sizes, edges: Sizes) -> None:
         """The batch of `sizes` is about to run, padded to `edges`."""
-        if edges != proposed:
-            self._limited[proposed] = edges
         self._costs.bucket_used(edges, edges not in self._used, self._run.clocks())
         self._seen[sizes] += 1
         self._used[edges] += 1
