@@ -51,7 +51,9 @@ def _speedup(baseline: Run, run: Run) -> str:
         return ""
     if baseline.record.manifest.target != run.record.manifest.target:
         return ""
-    ratio = baseline.record.seconds / run.record.seconds
+    # Without the imports, which only a kernel's first run pays for.
+    before, after = (one.record.seconds - one.record.ranks[0].began for one in (baseline, run))
+    ratio = before / after
     return (
         f" ({ratio:.1f}× sooner)"
         if ratio >= 1.1

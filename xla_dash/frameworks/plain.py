@@ -84,7 +84,7 @@ def watch_saving(session: Session, owner: object, function: str) -> None:
         with session.doing("saving"):
             result = original(*args, **kwargs)
         if session.trained and args:
-            session.trained.saved(args[0], session.probe.updates)
+            session.trained.saved(args[0])
         return result
 
 

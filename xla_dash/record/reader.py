@@ -54,6 +54,8 @@ class Rank:
         self.compile_seconds = 0.0
         self.executions: int | None = None
         self.doing: schema.Doing | None = None
+        # When the imports were done and the target began.
+        self.began = 0.0
         self.facts = schema.Facts()
         self.patches: dict[str, str] = {}
         self.plan: schema.Plan | None = None
@@ -79,6 +81,7 @@ class Rank:
                     self.compiles.append(event)
                     self.compile_seconds += event.seconds
                 case schema.Doing():
+                    self.began = self.began if self.doing else event.time
                     self.doing = event
                 case schema.Facts():
                     known = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}

@@ -19,7 +19,7 @@ class TrainedModels:
 
     def __init__(self) -> None:
         self._last_used: dict[torch.nn.Module, int] = {}
-        self._saved_at: dict[torch.nn.Module, int] = {}
+        self._saved: set[torch.nn.Module] = set()
         self._optimized: list[dict[str, Any]] = []
 
     def saw(self, model: torch.nn.Module, updates: int) -> None:
@@ -28,19 +28,18 @@ class TrainedModels:
     def updated(self, optimizer: torch.optim.Optimizer, updates: int) -> None:
         self._optimized = optimizer.param_groups
         self._last_used = {model: at for model, at in self._last_used.items() if at >= updates - 2}
-        self._saved_at.clear()
+        self._saved.clear()
 
-    def saved(self, what: object, updates: int) -> None:
+    def saved(self, what: object) -> None:
         """`what` was written to disk: a model, its state dict, or a dict that holds either."""
         candidates = [what, *(what.values() if isinstance(what, Mapping) else ())]
-        for model in self._last_used:
-            keys = model.state_dict().keys()
-            same_layout = [other for other in self._last_used if other.state_dict().keys() == keys]
-            as_dict = len(same_layout) == 1 and any(
-                isinstance(c, Mapping) and c.keys() >= keys for c in candidates
-            )
+        layouts = {model: {name for name, _ in model.named_parameters()} for model in self._last_used}
+        for model, names in layouts.items():
+            # Keys cannot tell which of two like models was saved, so neither counts as saved.
+            is_unique = list(layouts.values()).count(names) == 1
+            as_dict = is_unique and any(isinstance(c, Mapping) and c.keys() >= names for c in candidates)
             if as_dict or any(candidate is model for candidate in candidates):
-                self._saved_at[model] = updates
+                self._saved.add(model)
 
     def models(self) -> list[torch.nn.Module]:
         if not self._optimized:
@@ -52,7 +51,7 @@ class TrainedModels:
         return [m for m in found if m not in inner] + ([torch.nn.ParameterList(loose)] if loose else [])
 
     def was_saved(self, model: torch.nn.Module) -> bool:
-        return model in self._saved_at
+        return model in self._saved
 
 
 class _HostPickler(cloudpickle.Pickler):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
 import time
@@ -39,7 +40,8 @@ class Stopper:
         """Called as new work begins, so that the last step's logging and checkpoint are complete."""
         if self.updating:
             return
-        self.between_steps()
+        with contextlib.suppress(Exception):  # A fault in a view must not end the training.
+            self.between_steps()
         if self._requested_at is not None:
             raise Stopped
         if training and self._trial_steps is not None and self._probe.updates >= self._trial_steps:

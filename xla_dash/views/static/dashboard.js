@@ -57,7 +57,7 @@ function themeOf(root) {
 }
 
 /** @param {Run} run @param {Trace} trace */
-function lineFor(run, trace, axis, unit) {
+function lineFor(run, trace, axis, unit, underneath) {
   const y = floats(trace.y).map((value) => value / unit.size);
   const name = escaped(trace.rank === null ? run.name : `${run.name}, rank ${trace.rank}`);
   const where = axis === "steps" ? "step %{x:,.0f}" : "%{x:,.1f} s";
@@ -66,7 +66,8 @@ function lineFor(run, trace, axis, unit) {
     x: floats(trace[axis]),
     y,
     meta: [name, trace.panel],
-    line: { color: run.colour, width: 1.8, dash: DASHES[(trace.rank ?? 0) % DASHES.length] },
+    // Equal losses would hide each other, so the one underneath is wider.
+    line: { color: run.colour, width: underneath && trace.panel === "loss" ? 4 : 1.8, dash: DASHES[(trace.rank ?? 0) % DASHES.length] },
     marker: { color: run.colour, size: 6, symbol: SYMBOLS[run.symbol] },
   };
   if (!trace.hover) {
@@ -115,7 +116,7 @@ function buildFigure(runs, titles, axis, width, theme) {
     const peak = Math.max(0, ...own.map(([, t]) => floats(t.y).reduce((a, b) => (b > a ? b : a), 0)));
     const memory = MEMORY_PANELS.includes(panel);
     const unit = (memory && BYTE_UNITS.find(({ size }) => peak >= size)) || { size: 1, suffix: "" };
-    for (const [run, trace] of own) data.push({ ...lineFor(run, trace, axis, unit), xaxis: `x${id}`, yaxis: `y${id}` });
+    for (const [run, trace] of own) data.push({ ...lineFor(run, trace, axis, unit, run === runs[0] && run !== latest), xaxis: `x${id}`, yaxis: `y${id}` });
 
     const style = { gridcolor: theme.grid, zeroline: false, nticks: 6 };
     layout[`xaxis${id}`] = {
@@ -281,7 +282,7 @@ function render({ model, el }) {
     drawWords(model, page, runs);
     // A redraw in the middle of a drag would cancel the zoom.
     if (!Plotly || dragging || !page.root.clientWidth) return;
-    const { data, layout } = buildFigure(runs, model.get("panels"), model.get("axis"), page.root.clientWidth, themeOf(page.root));
+    const { data, layout } = buildFigure(runs, model.get("panels"), model.get("axis"), page.plot.clientWidth, themeOf(page.root));
     const isNew = !page.plot.on;
     Plotly.react(page.plot, data, layout, { displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]] });
     if (isNew) page.plot.on("plotly_relayout", askForDetail);
