@@ -34,4 +34,4 @@ $(VENV)/installed: pyproject.toml
 
 # The older major release, beside the newest, for the tests that cover both.
 $(TRANSFORMERS_4): | $(VENV)/installed
-	$(INSTALL) --no-deps --target $@ 'transformers==4.57.*' 'huggingface-hub<1' 'tokenizers==0.22.*'
+	$(INSTALL) --target $@ 'transformers==4.57.*' 'datasets==4.*'

@@ -220,4 +220,4 @@ def test_options_end_at_the_target():
     assert parsed == settings.Settings(nprocs=2, bf16=False, memory_limit=3 * 2**29, name="run#2")
     assert rest == ["train.py", "--steps", "5"]
     with pytest.raises(XlaDashError, match="Did you mean --bucketing"):
-        settings.parse(["--bucket", "train.py"], "test")
+        settings.parse(["--bucketting", "train.py"], "test")

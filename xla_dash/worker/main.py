@@ -36,7 +36,8 @@ def _settle_in(job: Job, output: int) -> None:
     for descriptor, stream in enumerate((sys.stdout, sys.stderr), start=1):
         os.dup2(output, descriptor)
         assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(line_buffering=True)
+        # Whole lines even under PYTHONUNBUFFERED, so that replicas do not write into each other's.
+        stream.reconfigure(line_buffering=True, write_through=False)
     os.close(output)
     os.chdir(job.cwd)
     for name in VOLATILE_VARIABLES:
