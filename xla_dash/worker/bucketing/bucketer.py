@@ -234,8 +234,9 @@ class Bucketer:
             lengths, width = call.lengths, size_of(text[0], call.hosted)
             assert lengths is not None
             ragged = int(lengths.min()) < int(lengths.max()) == width
-            foreseen = {sizes[1] for sizes in self._forecast((len(lengths), width))[0]}
-            site.expected_to_vary = ragged and (width % 16 != 0 or len(foreseen) > 1)
+            site.expected_to_vary = ragged and (
+                width % 16 != 0 or len({sizes[1] for sizes in self._forecast((len(lengths), width))[0]}) > 1
+            )
         return [axis for axis in text if site.expected_to_vary or changed & set(axis)]
 
     def _verified_edge(
