@@ -4,14 +4,25 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 TRANSFORMERS_4 := $(VENV)/transformers-4/site-packages
+COLAB := $(VENV)/colab/site-packages
+PYTEST := -m pytest --numprocesses 2 --dist loadgroup
+CORE := $(patsubst %,tests/test_%.py,watching bucketing precision replicas findings tpu)
 
-.PHONY: demo test lint browser
+.PHONY: demo test test-faults test-versions lint browser
 
 demo: $(VENV)/installed
-	$(BIN)/jupyter lab notebooks/quickstart.ipynb $(if $(filter 0,$(shell id -u)),--allow-root)
+	$(BIN)/jupyter lab notebooks/1-quickstart.ipynb $(if $(filter 0,$(shell id -u)),--allow-root)
 
-test: lint browser $(TRANSFORMERS_4)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+test: lint browser $(TRANSFORMERS_4) $(COLAB)
+	$(BIN)/python $(PYTEST)
+
+test-faults: $(VENV)/installed
+	FAULT_ROUNDS=200 $(BIN)/pytest tests/test_faults.py
+
+# The core tests on Kaggle's torch-xla, and on Colab's Python. Needs python3.13 with a shared libpython.
+test-versions: $(VENV)/kaggle $(VENV)/python-3.13
+	$(VENV)/kaggle/bin/python $(PYTEST) $(CORE)
+	$(VENV)/python-3.13/bin/python $(PYTEST) $(CORE)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -35,3 +46,15 @@ $(VENV)/installed: pyproject.toml
 # The older major release, beside the newest, for the tests that cover both.
 $(TRANSFORMERS_4): | $(VENV)/installed
 	$(INSTALL) --target $@ 'transformers==4.57.*' 'datasets==4.*'
+
+# Colab's notebook packages, with the last Notebook that can show its ipywidgets.
+$(COLAB): | $(VENV)/installed
+	$(INSTALL) --target $@ notebook==6.5.7 ipywidgets==7.7.1 plotly==5.24.1 anywidget==0.9.21 \
+		ipython==7.34.0 ipykernel==6.17.1 psutil==5.9.5 'setuptools<80'
+
+$(VENV)/kaggle: PACKAGES := . torch==2.8.0 torch-xla==2.8.0 'transformers==4.57.*' 'datasets==4.*' accelerate
+$(VENV)/python-3.13: PACKAGES := '.[cpu]' datasets
+$(VENV)/python-3.13: PYTHON := python3.13
+$(VENV)/kaggle $(VENV)/python-3.13: | $(VENV)/installed
+	$(PYTHON) -m venv --without-pip $@
+	$(INSTALL:$(BIN)/python=$@/bin/python) --editable $(PACKAGES) pandas hypothesis pytest-timeout pytest-xdist

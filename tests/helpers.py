@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pytest
 
 import xla_dash
 
@@ -26,6 +28,12 @@ def step():
     optimizer.zero_grad()
     torch_xla.sync()
     return loss
+"""
+# The end of a script that prints torch-xla's own counts.
+COUNTS = """
+import torch_xla.core.xla_model as xm, torch_xla.debug.metrics as met
+xm.wait_device_ops()
+print(met.metric_data("CompileTime")[0], met.counter_value("ExecuteComputation"))
 """
 
 
@@ -65,3 +73,35 @@ def until(condition, seconds=90):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return value
+
+
+def codes(run):
+    return {finding.code for finding in run.findings}
+
+
+def found(run, code):
+    [finding] = [finding for finding in run.findings if finding.code == code]
+    return finding
+
+
+def marked_line(source):
+    return 1 + source[: source.index("# here")].count("\n")
+
+
+def failed(*args, **options):
+    with pytest.raises(xla_dash.RunFailed) as caught:
+        xla_dash.run(*args, **options)
+    return caught.value.run
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def write(path, content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(f"{content}\n")
+    return Path(path)

@@ -33,13 +33,17 @@ def test_the_demo_plots_live_and_each_toggle_works(lab):
     assert lab.cell(0, "Status") == "running"
     assert set(early) == {"host", "device", "compiles", "loss"}
     expect(lab.status).to_contain_text("finished")
-    expect(lab.page.locator(".xd-finding")).to_contain_text("Turn on bucketing")
+    expect(lab.page.locator(".xd-finding").first).to_contain_text("Turn on bucketing")
     expect(lab.page.locator(".xd-log")).to_contain_text("step 30: loss")
     hover = lab.plot("plot.data.find(line => line.meta[1] == 'compiles').text[0]")
     assert re.match(r"1 compile in [\d.]+ s, input_ids 16×\d+", hover)
 
-    lab.page.get_by_label("bucketing").check()
-    lab.run_again()
+    expect(lab.page.locator(".xd-where").first).to_contain_text("logits = model(")
+    assert "shape-change" in lab.plot("plot.layout.annotations.map(mark => mark.hovertext)")
+    expect(lab.page.locator(".xd-controls")).to_contain_text("Host RAM forecast: about")
+    lab.run_again("Rerun with --bucketing")
+    expect(lab.page.get_by_label("bucketing", exact=True)).to_be_checked()
+    expect(lab.page.locator(".xd-contrasts")).to_contain_text("bucketing False → True")
     until(lambda: all(len(lines) == 2 for lines in lab.points().values()))
     assert int(lab.cell(1, "Compiles")) < int(lab.cell(0, "Compiles")) / 4
     assert lab.cell(1, "Last loss") == lab.cell(0, "Last loss")
@@ -138,3 +142,46 @@ def test_training_in_the_kernel_disables_the_toggles_and_still_stops(lab):
     expect(lab.page.locator(".xd-controls")).to_contain_text("trains inside the kernel")
     lab.button("Stop").click()
     expect(lab.status).to_contain_text("stopped")
+
+
+def test_runs_are_downloaded_renamed_hidden_and_deleted(lab):
+    lab.open("%load_ext xla_dash\n%xla_dash --steps 8")
+    expect(lab.status).to_contain_text("No runs yet")
+    lab.page.get_by_label("lesson").select_option("host_reads")
+    lab.run_again()
+    lab.run_again()
+    expect(lab.page.locator(".xd-finding")).to_have_count(2)
+
+    lab.button("Change host_reads").click()
+    lab.page.get_by_label("Name", exact=True).fill("<b>first</b>")
+    lab.page.keyboard.press("Enter")
+    until(lambda: lab.cell(0, "Run") == "<b>first</b>")
+    for label in ("CSV", "Markdown", "HTML"):
+        with lab.page.expect_download() as saving:
+            lab.button(label).click()
+        saving.value.save_as(saving.value.suggested_filename)
+    assert Path("host_reads-2.csv").read_text().count("<b>first</b>") == 8
+    assert "cpu-fallback" in Path("host_reads-2.md").read_text()
+
+    lab.button("Change <b>first</b>").click()
+    lab.button("Hide").click()
+    expect(lab.rows).to_have_count(1)
+    assert [run.hidden for run in xla_dash.runs()] == [True, False]
+    lab.button("Show 1 hidden").click()
+    lab.button("Change host_reads #2").click()
+    lab.button("Delete").click()
+    lab.page.get_by_role("button", name="Delete it for good").click()
+    until(lambda: [run.name for run in xla_dash.runs()] == ["<b>first</b>"])
+
+    report = lab.page.context.browser.new_page(offline=True)
+    requested, errors = [], []
+    report.on("request", lambda request: requested.append(request.url.partition(":")[0]))
+    report.on("pageerror", lambda error: errors.append(error))
+    report.goto(Path("host_reads-2.html").absolute().as_uri())
+    expect(report.locator(".xd-plot .scatterlayer .trace")).to_have_count(8)
+    expect(report.locator(".xd-finding")).to_have_count(2)
+    expect(report.locator("h1")).to_contain_text("<b>first</b>")
+    report.get_by_role("button", name="time").click()
+    expect(report.locator(".xd-plot")).to_contain_text("seconds")
+    assert (set(requested) - {"blob", "data"}, errors) == ({"file"}, [])
+    report.close()

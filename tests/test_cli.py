@@ -53,3 +53,12 @@ def test_bad_requests(words, message, capsys):
 def test_viewing_imports_no_torch():
     code = "import sys, xla_dash.cli, xla_dash.magic, xla_dash.views.dashboard; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_the_doctor_reports_and_checks(capsys, monkeypatch):
+    monkeypatch.setenv("XLA_SERVICE_TOKEN", "open-sesame")
+    assert main(["doctor", "--check"]) == 0
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in ("XLA's CPU device", "torch-xla 2.", "No known conflict"))
+    assert "open-sesame" not in shown
+    assert shown.count("\nok ") == 9

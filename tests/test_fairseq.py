@@ -327,3 +327,33 @@ def test_without_fairseq_the_setup_command_is_named(monkeypatch):
         with pytest.raises(xla_dash.XlaDashError, match="xla-dash setup fairseq"):
             xla_dash.run(line)
     assert not os.listdir()  # noqa: PTH208
+
+
+def test_findings_inside_fairseq_name_its_lines_and_a_plugins(data):
+    Path("faulty").mkdir()
+    Path("faulty/__init__.py").write_text(FAULTY_PLUGIN)
+    flags = "--user-dir faulty --batch-size 4 --max-update 10 --no-save --disable-validation"
+    stock = xla_dash.run(command(data, "translation", flags))
+    library = {finding.code: finding for finding in stock.findings if finding.toggles == {"bucketing": True}}
+    assert "transformer_decoder.py" in library["host-read"].library
+    assert library["shape-change"].line
+    bucketed = xla_dash.run(command(data, "translation", flags), bucketing=True)
+    assert sorted((f.code, Path(f.file).parent.name, f.line) for f in bucketed.findings) == [
+        ("cpu-fallback", "faulty", 6),
+        ("host-read", "faulty", 7),
+        ("value-in-graph", "faulty", 8),
+    ]
+
+
+FAULTY_PLUGIN = """\
+from fairseq.models.transformer import TransformerDecoderBase as Decoder
+project = Decoder.output_layer
+def output_layer(decoder, features):
+    decoder.calls = getattr(decoder, "calls", 0) + 1
+    weight = decoder.output_projection.weight.detach()
+    centre = weight.median()
+    scale = weight.max().item()
+    tail = weight[decoder.calls :  decoder.calls + 2].sum()
+    return project(decoder, features) + centre * scale * tail
+Decoder.output_layer = output_layer
+"""

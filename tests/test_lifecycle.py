@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import script, train, until
+from helpers import is_gone, script, train, until
 
 import xla_dash
 from xla_dash.launch import memory
@@ -26,10 +26,6 @@ while True:
 
 def pids(run, column=1):
     return [int(line.split()[column]) for line in run.output.splitlines() if line.startswith("pid")]
-
-
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("nprocs", [1, 2])
@@ -164,7 +160,7 @@ def test_records_hold_no_secrets():
 
 
 def test_output_is_bounded_and_a_split_secret_is_masked(tmp_path):
-    log = OutputLog(tmp_path, Redactor(["--token", "sesame-street"], {}), limit=100)
+    log = OutputLog(tmp_path / "output.log", Redactor(["--token", "sesame-street"], {}), limit=100)
     for chunk in (b"open sesa", b"me-street \xc3", b"\xa9\n", *[b"flood\n"] * 50_000, b"the end"):
         log.add(chunk)
     log.close()

@@ -178,10 +178,9 @@ def test_training_in_the_kernel_leaves_no_patch_behind(kernel):
     assert kernel("print(run.settings.here, run.steps, run.result.global_step)") == "True 6 6"
 
 
-def test_the_quickstart_notebook_keeps_a_picture_and_a_summary():
-    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/quickstart.ipynb", as_version=4)
-    for cell in notebook.cells:
-        cell.source = cell.source.replace(" demo", " demo --steps 6")
+def test_with_no_front_end_a_notebook_keeps_a_picture_and_a_summary():
+    cell = nbformat.v4.new_code_cell("%load_ext xla_dash\n%xla_dash demo --steps 6")
+    notebook = nbformat.v4.new_notebook(cells=[cell])
     nbclient.execute(notebook)
     stills = [
         o.data
@@ -191,3 +190,24 @@ def test_the_quickstart_notebook_keeps_a_picture_and_a_summary():
     ]
     assert "finished · step 6 of 6" in stills[0]["text/plain"]
     assert stills[0]["image/svg+xml"].count('stroke="#0072B2"') == 4
+
+
+FAULTY_CELL = """\
+import torch, torch_xla
+model = torch.nn.Linear(4, 4).to("xla"); optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(8):
+    loss = centred(model(torch.randn(2 + step, 4).to("xla"))).sum()
+    if loss > 1e9: break
+    loss.backward(); optimizer.step(); optimizer.zero_grad(); torch_xla.sync()
+"""
+
+
+@pytest.mark.parametrize("options", ["", "--here"])
+def test_findings_name_the_cell_and_its_line(kernel, options):
+    number = int(kernel("def centred(x):\n    return x - x.detach().median()\nprint(len(In) - 1)"))
+    kernel(f"%%xla_dash {options}\n{FAULTY_CELL}")
+    assert eval(kernel("print(sorted((f.code, f.file, f.line, f.source[:9]) for f in _.findings))")) == [
+        ("cpu-fallback", f"Cell In[{number}]", 2, "return x "),
+        ("host-read", "<this cell>", 6, "if loss >"),
+        ("shape-change", "<this cell>", 5, "loss = ce"),
+    ]

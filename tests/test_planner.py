@@ -18,6 +18,8 @@ class Device:
     """A step takes 5 ms and 20 µs a position; a new shape takes `compile_seconds`."""
 
     given_edges = ()
+    least_compile_seconds = 0
+    visits_all = False
 
     def __init__(self, compile_seconds, total=None):
         self.compile_seconds, self.total = compile_seconds, total

@@ -65,7 +65,7 @@ def test_a_manifest_that_cannot_be_read(copy, content, message):
 def test_a_full_disk_ends_the_recording_quietly():
     writer = EventWriter(Path("/dev/full"), 0.0)
     writer.write(Note("lost"))
-    assert writer._broken
+    assert writer.is_broken
 
 
 def test_names_stay_text(copy):

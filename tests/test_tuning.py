@@ -1,41 +1,23 @@
 """tune's choices, on made-up records so that no test depends on a clock, and its command, on real ones."""
 
-import shutil
 from pathlib import Path
 
-import msgspec
 import pytest
 from helpers import WORKLOADS
+from made_up import record_run
 
 import xla_dash
 from xla_dash import tuning
 from xla_dash.cli import main
-from xla_dash.record import folder, schema
-from xla_dash.record.writer import EventWriter
 from xla_dash.settings import Settings
-
-TEMPLATE = folder.read_manifest(Path(__file__).with_name("runs") / "format-1")
 
 
 def recorded(settings, pace, loss, host_bytes):
-    """Twenty steps, which without bucketing each compile for two seconds."""
-    path = Path(settings.name)
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir()
-    folder.write_manifest(path, msgspec.structs.replace(TEMPLATE, settings=settings, host_limit_bytes=100))
-    compiled = [1] if settings.bucketing else range(1, 21)
-    ends = [step * pace + 2 * sum(c <= step for c in compiled) for step in range(1, 21)]
-    for rank in range(settings.nprocs):
-        EventWriter(path / schema.RANK_EVENTS.format(rank), 0).write(
-            schema.Facts(total_steps=5000),
-            *(schema.Compile(ends[step - 1] - pace, step, 2, "training") for step in compiled),
-            schema.Steps(ends, [8] * 20, [None] * 20, [None] * 20, 20),
-            schema.Values("loss", list(range(1, 21)), [loss] * 20),
-        )
-    EventWriter(path / schema.HOST_EVENTS, 0).write(
-        schema.HostMemory(1, host_bytes), schema.End(ends[-1], "finished")
+    """Twenty steps, which without bucketing each compile."""
+    compiles = [1] if settings.bucketing else range(1, 21)
+    return record_run(
+        settings.name, [pace] * 20, settings, compiles, loss=lambda *_: loss, host_bytes=host_bytes
     )
-    return xla_dash.load(path)
 
 
 @pytest.mark.parametrize(

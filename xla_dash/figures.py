@@ -7,13 +7,12 @@ import math
 import msgspec
 import numpy as np
 
+from xla_dash import throughput
 from xla_dash.record.columns import Floats
 from xla_dash.record.reader import Record
 
-_STEADY_WINDOW = 512
+_WINDOW = 512
 _PACE_WINDOW = 20
-# A step this many times longer than the median held an evaluation or a checkpoint.
-_OUTLIER = 10
 
 
 class Figures(msgspec.Struct, frozen=True):
@@ -24,12 +23,14 @@ class Figures(msgspec.Struct, frozen=True):
     seconds: float
     compiles: int | None
     compile_seconds: float | None
+    cache_hits: int | None
     executions: int | None
     peak_host_bytes: int | None
     peak_device_bytes: int | None
     global_batch_size: int | None
     steady_step_seconds: float | None
     steady_samples_per_second: float | None
+    steady_tokens_per_second: float | None
     final_loss: float | None
 
 
@@ -38,15 +39,17 @@ def measure(record: Record) -> Figures:
     watched = first.doing is not None
     totals = [total for total in (first.facts.total_steps, record.manifest.settings.steps) if total]
     device_peaks = [peak for rank in record.ranks if (peak := rank.device_bytes.peak)]
-    batches = [_known(rank.samples.array[-_STEADY_WINDOW:]) for rank in record.ranks]
+    batches = [_known(rank.samples.array[-_WINDOW:]) for rank in record.ranks]
     counted = all(map(len, batches))
-    step_seconds = _steady_step_seconds(record)
+    steady, tokens = throughput.steady_steps(record).seconds, _tokens_a_step(record)
+    step_seconds = float(steady.mean()) or None if len(steady) else None
     return Figures(
         steps=first.steps,
         total_steps=min(totals, default=None),
         seconds=round(record.seconds, 3),
         compiles=len(first.compiles) if watched else None,
         compile_seconds=round(first.compile_seconds, 3) if watched else None,
+        cache_hits=first.cache_hits if watched else None,
         executions=first.executions,
         peak_host_bytes=int(peak) if (peak := record.host_bytes.y.peak) else None,
         peak_device_bytes=int(max(device_peaks)) if device_peaks else None,
@@ -55,6 +58,7 @@ def measure(record: Record) -> Figures:
         steady_samples_per_second=float(sum(b.mean() for b in batches)) / step_seconds
         if counted and step_seconds
         else None,
+        steady_tokens_per_second=tokens / step_seconds if tokens and step_seconds else None,
         final_loss=float(record.loss.y.array[-1]) if len(record.loss) else None,
     )
 
@@ -67,15 +71,13 @@ def _upper_median(values: Floats) -> float:
     return float(np.sort(values)[len(values) // 2])
 
 
-def _steady_step_seconds(record: Record) -> float | None:
-    """The mean of the latest steps in which nothing was compiled."""
-    first = record.ranks[0]
-    ends = first.time.array[-_STEADY_WINDOW - 1 :]
-    compiled = np.searchsorted(np.sort([event.time for event in first.compiles[-4 * _STEADY_WINDOW :]]), ends)
-    durations = np.diff(ends)[np.diff(compiled) == 0]
-    if not len(durations):
-        return None
-    return float(durations[durations <= _OUTLIER * np.median(durations)].mean()) or None
+def _tokens_a_step(record: Record) -> float | None:
+    """Without padding, wherever a mask or the framework tells it from the text."""
+    counts = [
+        rank.real_tokens.y.array[-_WINDOW:] if len(rank.real_tokens) else _known(rank.tokens.array[-_WINDOW:])
+        for rank in record.ranks
+    ]
+    return float(sum(count.mean() for count in counts)) if all(map(len, counts)) else None
 
 
 def seconds_left(record: Record, total_steps: int) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -22,7 +23,8 @@ Train on XLA with live plots of host RAM, device memory, compiles and loss.
 %%xla_dash [options]                      the cell's own code
 %xla_dash trainer                         a Trainer that already exists; implies --here
 %xla_dash xla_dash_runs/baseline          a run's folder, finished or still being written
-%xla_dash [options] demo                  a small transformer that needs no download
+%xla_dash [options] demo [LESSON]         a lesson's workload, which needs no download
+%xla_dash doctor [--check]                the device, versions and known conflicts; a self-test
 %xla_dash setup fairseq                   install fairseq beside the torch that is already here
 
 It returns the Run, so `run = %xla_dash train` gives you `run.result`.
@@ -61,14 +63,18 @@ def _expand(line: str, namespace: dict[str, Any]) -> str:
 
 def _run_magic(shell: InteractiveShell, line: str, cell: str | None) -> Run | None:
     # Imported here, so that `%load_ext` is instant.
-    from xla_dash import api, fairseq_setup, settings, stored, targets
+    from xla_dash import api, doctor, fairseq_setup, settings, stored, targets
     from xla_dash.errors import XlaDashError
+    from xla_dash.lessons import LESSONS
     from xla_dash.record import folder
     from xla_dash.views import default_viewer
 
     words = targets.split_words(_expand(line, shell.user_ns))
     if words[:1] == ["setup"] and words[1:]:
         fairseq_setup.setup(words[1:])
+        return None
+    if words[:1] == ["doctor"]:
+        doctor.examine(words[1:])
         return None
     if words[:1] in (["-h"], ["--help"]):
         print(_help())
@@ -86,8 +92,11 @@ def _run_magic(shell: InteractiveShell, line: str, cell: str | None) -> Run | No
         code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
         return api.launch(lambda: targets.Cell(code, shell.user_ns), options, viewer)
     if not rest:
-        demo = settings.parse_with_demo(["demo"], _PROG)[1]
-        viewer.show_earlier(options, api.rerun_with(lambda: targets.resolve(demo)))
+        demos = {name: settings.parse_with_demo(["demo", name], _PROG)[1] for name in LESSONS}
+        lessons = {
+            name: api.rerun_with(functools.partial(targets.resolve, demo)) for name, demo in demos.items()
+        }
+        viewer.show_earlier(options, lessons)
         return None
     if len(rest) == 1 and folder.is_run(Path(rest[0]).expanduser()):
         opened = stored.load(rest[0])

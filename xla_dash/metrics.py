@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-# Set while this process is being watched.
-sink: Callable[[dict[str, Any]], None] | None = None
+# One for each replica that is being watched in this process.
+sinks: list[Callable[[dict[str, Any]], None]] = []
 
 
 def log(**values: Any) -> None:
@@ -15,5 +15,5 @@ def log(**values: Any) -> None:
     `loss` replaces the loss that xla_dash finds by itself, and `total_steps` gives a plain loop an ETA.
     Outside a run this does nothing.
     """
-    if sink is not None:
+    for sink in sinks:
         sink(values)

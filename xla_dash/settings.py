@@ -26,6 +26,9 @@ class Settings(msgspec.Struct, frozen=True):
     memory_limit: int | None = None
     background: bool = False
     here: bool = False
+    neuron_transformer: bool = False
+    neuron_o1: bool = False
+    precompile: bool = False
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -83,6 +86,13 @@ def make_parser(prog: str) -> Parser:
     add("--memory-limit", type=_size, metavar="SIZE", help="end the run if it passes this much host RAM")
     add("--background", action="store_true", help="return at once")
     add("--here", action="store_true", help="train in this very process, which may already hold the device")
+    add("--neuron-transformer", action="store_true", help="Trainium: compile with --model-type=transformer")
+    add("--neuron-o1", action="store_true", help="Trainium: compile with -O1, which is quickest")
+    add(
+        "--precompile",
+        action="store_true",
+        help="Trainium: compile the graphs in parallel, and train nothing",
+    )
     add("-h", "--help", action="help", help="show this help")
     return parser
 
@@ -119,11 +129,11 @@ def parse_with_demo(words: Sequence[str], prog: str) -> tuple[Settings, list[str
     settings, rest = parse(words, prog)
     if rest[:1] != ["demo"]:
         return settings, rest
-    name = rest[1] if rest[1:] and not rest[1].startswith("-") else LESSONS[0]
+    named = bool(rest[1:]) and not rest[1].startswith("-")
+    name = rest[1].replace("-", "_") if named else next(iter(LESSONS))
     if name not in LESSONS:
         raise XlaDashError(f"There is no lesson named {name!r}. The lessons are: {', '.join(LESSONS)}.")
-    after = [word for word in rest[1:] if word is not name]
-    settings, args = parse([*words[: len(words) - len(rest)], *after], prog)
+    settings, args = parse([*words[: len(words) - len(rest)], *rest[1 + named :]], prog)
     return settings, ["-m", f"xla_dash.lessons.{name}", *args]
 
 
@@ -152,4 +162,15 @@ def describe(settings: Settings) -> str:
         words.append("bf16 weights" if settings.bf16_weights else "bf16" if settings.bf16 else "fp32")
     if settings.nprocs not in (None, 1):
         words.append(f"nprocs {settings.nprocs}")
-    return ", ".join(words) or "stock"
+    extras = {
+        "transformer": settings.neuron_transformer,
+        "-O1": settings.neuron_o1,
+        "precompile": settings.precompile,
+    }
+    return ", ".join([*words, *(word for word, is_on in extras.items() if is_on)]) or "stock"
+
+
+def as_options(toggles: Mapping[str, Any]) -> str:
+    """As they would be typed."""
+    words = {f"--{name.replace('_', '-')}": value for name, value in toggles.items()}
+    return " ".join(flag if value is True else f"{flag} {value}" for flag, value in words.items() if value)

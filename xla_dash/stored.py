@@ -22,14 +22,14 @@ from xla_dash.findings.finding import Finding
 from xla_dash.record import folder
 from xla_dash.record.columns import Floats, Series
 from xla_dash.record.reader import Record
-from xla_dash.record.schema import OUTPUT, RESULT, Status
+from xla_dash.record.schema import REAL_TOKENS, RESULT, Status
 from xla_dash.settings import Settings
 from xla_dash.units import counted, format_seconds
 
 if TYPE_CHECKING:
     import pandas
 
-_CRASH_REPORT_CHARACTERS = 30_000
+_ERROR_CHARACTERS = 2000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -42,6 +42,7 @@ class Run:
         # A dashboard's thread refreshes the record too.
         self.lock = threading.RLock()
         self._result: list[Any] = []
+        self._label = folder.read_label(path)
 
     @property
     def record(self) -> Record:
@@ -51,7 +52,40 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self._record.manifest.name
+        return self._label.name or self._record.manifest.name
+
+    @property
+    def target(self) -> str:
+        return self._record.manifest.target
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """The lengths that bucketing padded to."""
+        plan = self.record.ranks[0].plan
+        return tuple(sorted({edge for bucket in plan.buckets for edge in bucket[1:]})) if plan else ()
+
+    @property
+    def hidden(self) -> bool:
+        return self._label.hidden
+
+    def rename(self, name: str) -> None:
+        """Change the run's label. Its folder stays where it is."""
+        self._relabel(name=" ".join(name.split())[:200] or None)
+
+    def hide(self, hidden: bool = True) -> None:
+        """Leave the run out of the dashboard's plots."""
+        self._relabel(hidden=hidden)
+
+    def _relabel(self, **changes: Any) -> None:
+        label = msgspec.structs.replace(folder.read_label(self.path), **changes)
+        folder.write_label(self.path, label)
+        self._label = label
+
+    def delete(self) -> None:
+        """Remove the run's record, result and kept weights, and the checkpoints of a trial or a rerun."""
+        if self.status == "running":
+            raise XlaDashError(f"Run {self.name!r} is still running. Stop it first.")
+        folder.delete(self.path)
 
     @property
     def settings(self) -> Settings:
@@ -77,6 +111,12 @@ class Run:
         notes = list(dict.fromkeys(note for rank in record.ranks for note in rank.notes))
         if record.damaged_lines:
             notes.append(f"{counted(record.damaged_lines, 'damaged line')} of this run could not be read.")
+        if record.end and record.end.disk_full:
+            notes.append("The disk filled up, so this record may stop short of the training.")
+        if self.settings.precompile and record.status == "finished":
+            edges = ",".join(map(str, self.edges))
+            pinned = f" Train with `--buckets {edges}` to use them." if edges else ""
+            notes.append(f"The graphs are compiled, and nothing was trained.{pinned}")
         return notes
 
     @property
@@ -85,30 +125,26 @@ class Run:
         record = self.record
         if record.end is None or record.status not in ("failed", "killed"):
             return None
-        if record.failure:
-            return record.failure.text
-        tail = self.output_tail(_CRASH_REPORT_CHARACTERS)
-        # Of faulthandler's report, the thread that crashed. It lists the innermost call first.
-        crashed = (
-            re.search(r"Current thread .*\n(?:  .*\n){1,12}", tail) if "Fatal Python error" in tail else None
-        )
-        return f"{crashed[0].rstrip() if crashed else tail[-2000:]}\n{record.end.reason}".strip()
+        reason = record.failure.text if record.failure else record.end.reason
+        if record.end.stack:
+            return "\n".join(
+                [
+                    "Python stack (most recent call last):",
+                    *(f"  {line}" for line in record.end.stack),
+                    str(reason),
+                ]
+            )
+        return reason if record.failure else f"{self.output_tail(_ERROR_CHARACTERS)}\n{reason}".strip()
 
     @property
     def output(self) -> str:
-        """Everything that the target printed."""
-        return self._read_output(0)
+        """Everything that the target printed. Under an outside launcher, one command's after another's."""
+        return "".join(_read_end(path, 0) for path in self.record.outputs)
 
     def output_tail(self, size: int) -> str:
         """The end of the output as a terminal would show it, with progress bars in their last state."""
-        text = _ESCAPES.sub("", self._read_output(-4 * size))
+        text = _ESCAPES.sub("", "".join(_read_end(path, 4 * size) for path in self.record.outputs[:1]))
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))[-size:].rstrip()
-
-    def _read_output(self, start: int) -> str:
-        with contextlib.suppress(FileNotFoundError), (self.path / OUTPUT).open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size + start) if start else 0)
-            return file.read().decode(errors="replace")
-        return ""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -125,6 +161,8 @@ class Run:
             "status": record.status,
             "settings": msgspec.to_builtins(self.settings),
             **msgspec.to_builtins(measured),
+            "peak_host_bytes_by_phase": dict(record.ram.by_phase),
+            "peak_host_bytes_by_holder": record.ram.fullest.holders if record.ram.fullest else {},
             "final_loss": figures.finite_or_none(measured.final_loss),
             "loss": [figures.finite_or_none(value) for value in loss.tolist()],
             "findings": msgspec.to_builtins(self.findings),
@@ -133,6 +171,8 @@ class Run:
             "patches": dict(record.ranks[0].patches),
             "error": self.error,
             "versions": record.manifest.versions,
+            "commit": record.manifest.commit,
+            "variables": record.manifest.variables,
         }
 
     @property
@@ -154,34 +194,43 @@ class Run:
     def result(self, value: Any) -> None:
         self._result = [value]
 
-    def to_pandas(self) -> pandas.DataFrame:
-        """One row a step: rank 0's figures and metrics, and the mean loss of all ranks."""
-        import pandas
-
+    def columns(self) -> dict[str, Floats]:
+        """One value a step: rank 0's figures and metrics, and the mean loss of all ranks."""
         with self.lock:
             record = self.record
-            first = record.ranks[0]
+            first, host = record.ranks[0], record.host_bytes
             steps = first.steps
             compiled_at = np.array([event.step for event in first.compiles], dtype=int)
-            host = record.host_bytes
-            columns = {
+            took = [event.seconds for event in first.compiles]
+            columns: dict[str, Any] = {
                 "seconds": first.time.array,
                 "loss": _by_step(record.loss, steps),
                 "compiles": np.bincount(compiled_at, minlength=steps + 1)[1 : steps + 1],
-                "compile_seconds": np.bincount(compiled_at, [e.seconds for e in first.compiles], steps + 1)[
-                    1 : steps + 1
-                ],
-                "host_bytes": np.interp(first.time.array, host.x.array, host.y.array)
-                if len(host)
-                else np.nan,
+                "compile_seconds": np.bincount(compiled_at, took, steps + 1)[1 : steps + 1],
+                "host_bytes": record.ram.at(first.time.array) if len(host) else np.full(steps, np.nan),
                 "device_bytes": first.device_bytes.array,
                 "samples": first.samples.array,
                 "tokens": first.tokens.array,
+                REAL_TOKENS: _by_step(first.real_tokens, steps),
             }
             for name, series in first.values.items():
                 if name != "loss":
-                    columns[f"logged_{name}" if name in columns else name] = _by_step(series, steps)
-            return pandas.DataFrame(columns, index=pandas.RangeIndex(1, steps + 1, name="step"))
+                    columns[f"logged_{name}" if name in (*columns, "step") else name] = _by_step(
+                        series, steps
+                    )
+            return columns
+
+    def to_pandas(self) -> pandas.DataFrame:
+        import pandas
+
+        columns = self.columns()
+        return pandas.DataFrame(columns, index=pandas.RangeIndex(1, len(columns["seconds"]) + 1, name="step"))
+
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Write a report (.html), the steps (.csv) or a summary (.md)."""
+        from xla_dash.views import exports
+
+        exports.write([self], file)
 
     def wait(self, tick: Callable[[], None] = lambda: None) -> Run:
         """Block until the run ends, and raise RunFailed if it failed or was killed.
@@ -223,6 +272,14 @@ class Run:
         return f"<Run {self.name!r}: {self.status}, {progress}>"
 
 
+def _read_end(path: Path, size: int) -> str:
+    """All of it, if `size` is 0."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - size) if size else 0)
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def _by_step(series: Series, steps: int) -> Floats:
     values = np.full(steps, np.nan)
     known = (series.x.array >= 1) & (series.x.array <= steps)
@@ -244,8 +301,3 @@ def runs(root: str | os.PathLike[str] = folder.DEFAULT_ROOT) -> list[Run]:
         with contextlib.suppress(XlaDashError, OSError):
             found.append(Run(path))
     return sorted(found, key=lambda run: run._record.manifest.started)
-
-
-def earlier_runs(label: str | None, most: int) -> list[Run]:
-    """The latest runs of one target, or of any."""
-    return [run for run in runs() if label in (None, run._record.manifest.target)][-most:]

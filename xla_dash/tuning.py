@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
-from xla_dash import devices, figures
-from xla_dash.settings import Settings, describe
+from xla_dash import devices, figures, ram_forecast
+from xla_dash.settings import Settings, as_options, describe
 from xla_dash.stored import Run
 from xla_dash.units import format_bytes, format_seconds
 
@@ -59,11 +60,6 @@ def _problem(run: Run) -> str | None:
     return None if run.steps else "it made no optimizer update"
 
 
-def _flags(settings: Settings) -> str:
-    flags = ["--bucketing"] * settings.bucketing + ["--bf16"] * bool(settings.bf16)
-    return " ".join(flags + [f"--nprocs {settings.nprocs}"] * (settings.nprocs != 1)) or "no options"
-
-
 def tune(trial: Callable[[Settings], Run], settings: Settings) -> Advice:
     """`trial` runs the target with the settings that it is given, to its end."""
     best = replace(settings, bucketing=False, buckets=(), bf16=None, bf16_weights=False, nprocs=1)
@@ -83,14 +79,18 @@ def tune(trial: Callable[[Settings], Run], settings: Settings) -> Advice:
     lines = [f"Forecast for {steps:,} steps{'' if known_steps else ' (the target does not say how many)'}:"]
     lines.append(f"stock: {format_seconds(least)}")
 
-    most_replicas = devices.resolve_nprocs(devices.named(manifest.device), "all", False)
+    most_replicas = devices.resolve_nprocs(
+        devices.detect({**os.environ, "PJRT_DEVICE": manifest.device}), "all", False
+    )
     for change in ({"bucketing": True}, {"bf16": True}, {"nprocs": most_replicas}):
         tried = replace(best, **change)
         if tried == best:
             continue
-        needed = (figures.measure(best_run.record).peak_host_bytes or 0) * int(change.get("nprocs", 1))
-        if needed > manifest.host_limit_bytes:
-            lines.append(f"{describe(tried)}: skipped, as it may need {format_bytes(needed)} of host RAM")
+        needed = ram_forecast.forecast(best_run.record, tried)
+        if needed and not needed.fits:
+            lines.append(
+                f"{describe(tried)}: skipped, as it may need {format_bytes(needed.bytes)} of host RAM"
+            )
             continue
         run = attempt(tried)
         if run.status == "stopped":
@@ -108,4 +108,5 @@ def tune(trial: Callable[[Settings], Run], settings: Settings) -> Advice:
         lines.append(f"{describe(tried)}: {format_seconds(seconds)}{remark}")
         if agrees and seconds < (1 - _LEAST_GAIN) * least:
             best, best_run, least = tried, run, seconds
-    return Advice(best, [*lines, f"Recommended: {_flags(best)}"])
+    chosen = {"bucketing": best.bucketing, "bf16": best.bf16, "nprocs": best.nprocs != 1 and best.nprocs}
+    return Advice(best, [*lines, f"Recommended: {as_options(chosen) or 'no options'}"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 UNKNOWN = "n/a"
 
 
@@ -39,3 +41,14 @@ def counted(count: int, noun: str) -> str:
 
 def format_shape(shape: list[int]) -> str:
     return "×".join(map(str, shape))
+
+
+def describe_holders(holders: Mapping[str, int], most: int = 5) -> str:
+    """Who holds how many bytes, largest first. Many ranks count as one holder."""
+    ranks = {name: size for name, size in holders.items() if name.startswith("rank ")}
+    if len(ranks) > 2:
+        fullest = max(ranks, key=ranks.__getitem__)
+        together = f"{len(ranks)} ranks (most of all {fullest})"
+        holders = {together: sum(ranks.values()), **{n: s for n, s in holders.items() if n not in ranks}}
+    ordered = sorted(holders.items(), key=lambda item: -item[1])[:most]
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in ordered)

@@ -13,16 +13,13 @@ from xla_dash.errors import XlaDashError
 _KINDS: dict[str, type[Device]] = {kind.name: kind for kind in (Tpu, Neuron, Cpu)}
 
 
-def named(name: str) -> Device:
+def detect(environment: Mapping[str, str]) -> Device:
+    name = environment.get("PJRT_DEVICE", "").upper()
+    if not name:
+        return next(device for kind in _KINDS.values() if (device := kind(environment)).count())
     if name not in _KINDS:
         raise XlaDashError(f"PJRT_DEVICE is {name!r}. Unset it, or set it to one of {', '.join(_KINDS)}.")
-    return _KINDS[name]()
-
-
-def detect(environment: Mapping[str, str]) -> Device:
-    if name := environment.get("PJRT_DEVICE"):
-        return named(name.upper())
-    return next(device for kind in _KINDS.values() if (device := kind()).count())
+    return _KINDS[name](environment)
 
 
 def resolve_nprocs(device: Device, nprocs: int | str | None, launches_itself: bool) -> int:

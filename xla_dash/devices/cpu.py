@@ -29,7 +29,6 @@ class CpuGauge(MemoryGauge):
     def prepare(self, scratch: Path) -> None:
         if not any(name.startswith("PT_XLA_DEBUG") for name in os.environ):
             self._report = scratch / f"graphs-{os.getpid()}.txt"
-            self._report.touch()
             os.environ.update(PT_XLA_DEBUG_LEVEL="1", PT_XLA_DEBUG_FILE=str(self._report))
             self.source = "buffers of the step's graph, from the CPU compiler"
 
@@ -40,7 +39,7 @@ class CpuGauge(MemoryGauge):
         return self._latest
 
     def _new_graphs(self) -> list[int]:
-        if self._report is None:
+        if self._report is None or not self._report.exists():
             return []
         with self._report.open(errors="replace") as file:
             file.seek(self._offset)
@@ -53,6 +52,7 @@ class CpuGauge(MemoryGauge):
 
 class Cpu(Device):
     name = "CPU"
+    title = "CPU device"
 
     def count(self) -> int:
         return len(os.sched_getaffinity(0))
@@ -64,15 +64,23 @@ class Cpu(Device):
     def explain_counts(self) -> str:
         return f"the CPU device runs at most {self.replica_counts()[-1]} replicas on this machine"
 
-    def launch(self, replica: Callable[[int], None], nprocs: int, scratch: Path) -> None:
+    def describe(self) -> str:
+        return f"XLA's CPU device, {self.count()} cores"
+
+    def spawn(self, replica: Callable[[int], int], nprocs: int, scratch: Path) -> dict[int, int]:
         from xla_dash.devices import gloo
-        from xla_dash.devices.forking import fork_replicas
+        from xla_dash.devices.spawners import fork_replicas
 
-        def joined(rank: int) -> None:
-            gloo.join(rank, nprocs, scratch)
-            replica(rank)
+        def joined(rank: int) -> int:
+            gloo.join_forks(rank, nprocs, scratch)
+            return replica(rank)
 
-        fork_replicas(joined, nprocs)
+        return fork_replicas(joined, nprocs)
+
+    def join_torchrun(self) -> None:
+        from xla_dash.devices import gloo
+
+        gloo.join_torchrun()
 
     def memory_gauge(self) -> MemoryGauge:
         return CpuGauge()

@@ -1,4 +1,4 @@
-"""torch-xla's collectives for CPU replicas, carried by gloo on loopback.
+"""torch-xla's collectives for CPU replicas, carried by gloo.
 
 XLA's own CPU replicas are threads that each compile their own module and never meet. Here each replica
 is a process with one XLA device, and a collective runs the pending graph, then reduces on the host.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import datetime
 import os
 import pickle
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,12 @@ _OPERATIONS = {
 
 
 class _Collectives:
-    def __init__(self, rank: int, size: int, store: dist.Store) -> None:
+    def __init__(self, rank: int, size: int, store: dist.Store, address: str) -> None:
         self._rank = rank
         self._size = size
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._devices = [gloo.create_device(hostname=address)]
         # One rank may evaluate or compile for a long time while the others wait.
         options._timeout = datetime.timedelta(days=1)
         self._group = gloo(store, rank, size, options)
@@ -98,22 +99,30 @@ def _refuse(*_: Any, **__: Any) -> None:
     )
 
 
-def join(rank: int, size: int, scratch: Path) -> None:
+def join_forks(rank: int, size: int, scratch: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    _join(dist.FileStore(str(scratch / "rendezvous"), size), rank, size, "127.0.0.1")
+
+
+def join_torchrun() -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    # The address by which this host reaches the first one. A datagram socket sends nothing to connect.
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        _join(store, rank, size, route.getsockname()[0])
+
+
+def _join(store: dist.Store, rank: int, size: int, address: str) -> None:
     """Make this process replica `rank` of `size`, for the rest of its life."""
-    os.environ.update(
-        RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(size),
-        LOCAL_WORLD_SIZE=str(size),
-        CPU_NUM_DEVICES="1",
-    )
-    store = dist.FileStore(str(scratch / "rendezvous"), size)
-    collectives = _Collectives(rank, size, dist.PrefixStore("collectives", store))
+    os.environ["CPU_NUM_DEVICES"] = "1"
+    collectives = _Collectives(rank, size, dist.PrefixStore("collectives", store), address)
     # Spares init_process_group("xla", init_method="xla://") a TCP store on every interface.
     rendezvous._store = dist.PrefixStore("torch", store)
     xr._WORLD_SIZE, xr._ORDINAL = size, rank
-    xr.local_ordinal = xr.process_index = lambda: rank
-    xr.global_device_count = xr.process_count = xr.local_process_count = lambda: size
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    xr.process_index, xr.local_ordinal = lambda: rank, lambda: local_rank
+    xr.global_device_count = xr.process_count = lambda: size
+    xr.local_process_count = lambda: local_size
     xm.all_reduce = collectives.all_reduce
     xm.all_gather = collectives.all_gather
     xm.xla_rendezvous = collectives.rendezvous

@@ -6,20 +6,39 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xla_dash.findings.finding import Finding
+from xla_dash.findings.finding import Finding, clues, place_of
 from xla_dash.record.reader import Record
 
 _STEPS_COMPARED = 3
+_MOST_LOST = 0.5
 
 
 def find_bad_loss(record: Record) -> Iterator[Finding]:
     index = record.loss.y.first_non_finite
     if index is not None:
         kind = "NaN" if np.isnan(record.loss.y.array[index]) else "infinite"
-        yield Finding(
+        step = int(record.loss.x.array[index])
+        yield Finding.at(
+            place_of(record, "loss"),
             "bad-loss",
-            f"The loss was {kind} at step {record.loss.x.array[index]:.0f}.",
+            f"The loss was {kind} at step {step}.",
             "Lower the learning rate, or look in that step's batch for rows that are all padding.",
+            step=step,
+        )
+
+
+def find_lost_updates(record: Record) -> Iterator[Finding]:
+    clue = next(clues(record, "rounding"), None)
+    if clue and (clue.share or 0) > _MOST_LOST:
+        by_toggle = record.manifest.settings.bf16_weights
+        yield Finding.at(
+            clue.place,
+            "bad-loss",
+            f"At step {clue.step}, {clue.share:.0%} of the weights sampled did not change: their updates are"
+            " too small for bf16, and are rounded away.",
+            "Keep the weights in fp32, and use `--bf16` for mixed precision.",
+            step=clue.step,
+            toggles={"bf16": True, "bf16_weights": False} if by_toggle else {},
         )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -69,6 +71,18 @@ def _divert_output_dir(session: Session, trainer: Any) -> None:
     session.patcher.set(trainer.args, "push_to_hub", False)
 
 
+@patch("trainer-precompile", _TRAINER, when=lambda session: session.settings.precompile)
+def skip_dummy_results(session: Session, module: Any) -> None:
+    """While precompiling, graphs return zeros: the Trainer saves nothing, and computes no metrics."""
+    for method in ("_save_checkpoint", "save_model", "_load_best_model"):
+        session.patcher.set(module.Trainer, method, lambda *_, **__: None)
+
+    @session.patcher.wrap(module.Trainer, "evaluation_loop")
+    def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer.compute_metrics = None
+        return original(trainer, *args, **kwargs)
+
+
 @patch("no-hub-kernels", "transformers.modeling_utils", ">=5")
 def disable_hub_kernels(session: Session, modeling: Any) -> None:
     """from_pretrained switches on Hub kernels, after which model.train() rejects the XLA device."""
@@ -119,6 +133,30 @@ def undo_loss_scaling(session: Session, module: Any) -> None:
             return result
         replicas = trainer.accelerator.num_processes
         return (result[0] / replicas, *result[1:]) if isinstance(result, tuple) else result / replicas
+
+
+@patch("trainer-one-rank-gathers", _TRAINER, ">=4.46", when=is_replicated)
+def gather_on_one_rank(session: Session, module: Any) -> None:
+    """To save a model, the Trainer copies all of it to the host in every replica, though only one writes."""
+    standing_by = False
+
+    @session.patcher.wrap(xm, "_maybe_convert_to_cpu")
+    def gather(original: Callable[..., Any], data: Any, convert: bool = True) -> Any:
+        return original(data, convert and not standing_by)  # Either way it runs the same graph.
+
+    @session.patcher.wrap(module.PreTrainedModel, "save_pretrained")
+    def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return None if standing_by else original(*args, **kwargs)
+
+    @session.patcher.wrap(module.Trainer, "save_model")
+    def save(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal standing_by
+        is_whole = isinstance(trainer.model, module.PreTrainedModel) and not trainer.args.fsdp
+        standing_by = is_whole and not trainer.args.should_save
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            standing_by = False
 
 
 class _ReadingPosition:
@@ -192,6 +230,18 @@ def bucket_trainer(session: Session, module: Any) -> None:
             return _to_host(results)
 
 
+@patch("trainer-micro-batches", _TRAINER, ">=4.46", when=is_bucketing)
+def end_micro_batches(session: Session, module: Any) -> None:
+    """The Trainer puts all of an update's micro-batches in one graph: one for each mix of their shapes."""
+
+    @session.patcher.wrap(module.Trainer, "training_step")
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = original(trainer, *args, **kwargs)
+        if not trainer.accelerator.sync_gradients:
+            torch_xla.sync()
+        return loss
+
+
 def _to_host(value: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), value)
 
@@ -215,10 +265,9 @@ def skip_mask_reads(session: Session, masking: Any) -> None:
 def skip_older_mask_reads(session: Session, masks: Any) -> None:
     """The same read of the attention mask, in the helpers that transformers 4 uses for BERT and GPT-2."""
     _always_build_mask(session, masks.AttentionMaskConverter, "_ignore_causal_mask_sdpa")
-    # Models import this one by name, so it is the code that has to change.
-    function = masks._prepare_4d_attention_mask_for_sdpa
-    session.patcher.callback(setattr, function, "__code__", function.__code__)
-    function.__code__ = masks._prepare_4d_attention_mask.__code__
+    session.patcher.replace_code(
+        masks._prepare_4d_attention_mask_for_sdpa, by=masks._prepare_4d_attention_mask
+    )
 
 
 ADAPTERS: list[tuple[str, Callable[[Session, Any], None]]] = [
@@ -231,10 +280,13 @@ ADAPTERS: list[tuple[str, Callable[[Session, Any], None]]] = [
 ]
 PATCHES = [
     divert_trainer_output,
+    skip_dummy_results,
     disable_hub_kernels,
     undo_loss_scaling,
+    gather_on_one_rank,
     track_last_batch,
     bucket_trainer,
+    end_micro_batches,
     skip_mask_reads,
     skip_older_mask_reads,
 ]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from xla_dash.worker import xla
 from xla_dash.worker.patching import patch
@@ -21,7 +20,7 @@ def _watch_model_calls(session: Session, _: Any) -> None:
     # Written out, without `wrap`, because every layer of every step passes through here.
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Losses and transforms are modules too, but have no weights.
-        if session.inside or next(module.parameters(), None) is None or not session.in_own_process:
+        if session.inside or next(module.parameters(), None) is None or not session.is_caller:
             return original(module, *args, **kwargs)
         return session.call_model(original.__get__(module), module, args, kwargs)
 
@@ -44,6 +43,7 @@ def _watch_steps(session: Session, _: Any) -> None:
             probe.backward_called(
                 tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
             )
+            session.inquiry.boundaries.backward_called()
         session.inside = True
         try:
             return original(tensors, *args, **kwargs)
@@ -54,7 +54,7 @@ def _watch_steps(session: Session, _: Any) -> None:
         nonlocal evaluations
         stopper.updating, evaluations = True, 0
 
-    def after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def after_update(optimizer: torch.optim.Optimizer) -> None:
         stopper.updating = False
         probe.optimizer_stepped(optimizer)
         if session.trained:
@@ -66,8 +66,8 @@ def _watch_steps(session: Session, _: Any) -> None:
             probe.value_read(tensor, value)
         return value
 
-    patcher.enter_context(register_optimizer_step_pre_hook(before_update))
-    patcher.enter_context(register_optimizer_step_post_hook(after_update))
+    patcher.update_hook(before_update)
+    patcher.update_hook(after_update, after=True)
     patcher.wrap(torch.Tensor, "item")(read)
     patcher.wrap(torch.Tensor, "__float__")(read)
     xla.after_step_boundary(patcher, probe.boundary_passed)
@@ -79,7 +79,7 @@ def watch_saving(session: Session, owner: object, function: str) -> None:
 
     @session.patcher.wrap(owner, function)
     def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not session.in_own_process:
+        if not session.is_caller:
             return original(*args, **kwargs)
         with session.doing("saving"):
             result = original(*args, **kwargs)
@@ -92,12 +92,12 @@ def watch_saving(session: Session, owner: object, function: str) -> None:
 def unfuse_optimizers(session: Session, _: Any) -> None:
     """Fused optimizers, the Trainer's default among them, reject XLA weights. XLA fuses the plain ones."""
 
-    def unfuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def unfuse(optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             if group.get("fused") and any(xla.on_device(parameter) for parameter in group["params"]):
                 group["fused"] = None
 
-    session.patcher.enter_context(register_optimizer_step_pre_hook(unfuse))
+    session.patcher.update_hook(unfuse)
 
 
 ADAPTERS: list[tuple[str, Callable[[Session, Any], None]]] = [

@@ -12,10 +12,9 @@ from typing import Any
 from xla_dash import metrics
 from xla_dash.errors import XlaDashError
 from xla_dash.launch.job import Job
-from xla_dash.launch.memory import Sampler
+from xla_dash.launch.sampler import Sampler
 from xla_dash.launch.start import create_job
-from xla_dash.record.schema import HOST_EVENTS, End, Ending
-from xla_dash.record.writer import EventWriter
+from xla_dash.record.schema import End, Ending
 from xla_dash.settings import Settings
 from xla_dash.targets import Cell, Function, Program, Target
 
@@ -23,6 +22,9 @@ _NEEDS_OWN_PROCESS = {
     "--nprocs": lambda settings: settings.nprocs not in (None, 1),
     "--background": lambda settings: settings.background,
     "--memory-limit": lambda settings: settings.memory_limit,
+    "--precompile": lambda settings: settings.precompile,
+    "--neuron-o1": lambda settings: settings.neuron_o1,
+    "--neuron-transformer": lambda settings: settings.neuron_transformer,
     "--bf16-weights": lambda settings: settings.bf16_weights,
 }
 
@@ -34,7 +36,7 @@ def prepare(name: str, label: str, settings: Settings, program: Program | None =
                 f"{option} needs a process of its own, but this run is in the kernel (--here, watch() or a"
                 f" Trainer). Drop {option}, or build the model in a function and run that function."
             )
-    if metrics.sink is not None:
+    if metrics.sinks:
         raise XlaDashError("This process is already being watched. Remove the inner watch() or --here.")
     return create_job(name, label, settings, program)
 
@@ -42,10 +44,13 @@ def prepare(name: str, label: str, settings: Settings, program: Program | None =
 @contextlib.contextmanager
 def watching(job: Job, between_steps: Callable[[], None]) -> Iterator[None]:
     """Record the body into the job's folder. Stop and the end of a trial leave the body quietly."""
-    writer = EventWriter(job.folder / HOST_EVENTS, job.started)
+    writer = job.host_writer()
     done = threading.Event()
     thread = threading.Thread(
-        target=_sample, args=(Sampler(writer), done), name="xla_dash memory", daemon=True
+        target=_sample,
+        args=(Sampler(writer, os.getpid(), lambda: {os.getpid(): 0}), done),
+        name="xla_dash memory",
+        daemon=True,
     )
     thread.start()
     end = End(0.0, "failed", "torch-xla could not be imported.")
@@ -56,13 +61,12 @@ def watching(job: Job, between_steps: Callable[[], None]) -> Iterator[None]:
         done.set()
         thread.join()
         end.time = writer.now()
-        writer.write(end)
-        writer.close()
+        writer.end(end)
 
 
 def _sample(sampler: Sampler, done: threading.Event) -> None:
     while not done.is_set():
-        sampler.sample_if_due(os.getpid())
+        sampler.poll()
         done.wait(0.1)
 
 

@@ -1,78 +1,46 @@
-"""Host RAM: the real limit, and what a run's processes hold."""
+"""Host RAM as the system sees it: the real limit, and whether it has killed for it."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from xla_dash.record.schema import HostMemory
-from xla_dash.record.writer import EventWriter
-
-_FASTEST_PERIOD = 0.2
-# PSS takes about 10 ms a process, so sampling is held to this share of one core.
-_DUTY = 0.03
+_ROOT = Path("/")
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Ours, then its ancestors: any of them may set the limit, and a container sees its own as the root."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers == "":
-            mount, name = root / "sys/fs/cgroup", "memory.max"
-        elif "memory" in controllers.split(","):
-            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
-        else:
-            continue
-        # Any ancestor may set the limit, and a container sees its own group as the root.
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):
-                yield int((mount / level / name).read_text())
+        if controllers == "" or "memory" in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            yield from (mount / level for level in (own, *own.parents))
 
 
-def host_limit(root: Path = Path("/")) -> int:
+def _numbers(files: Iterator[Path], pattern: str) -> Iterator[int]:
+    for file in files:
+        with contextlib.suppress(OSError):
+            yield from map(int, re.findall(pattern, file.read_text(), re.MULTILINE))
+
+
+def host_limit(root: Path = _ROOT) -> int:
     """The container's limit if there is one, else the machine's RAM."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
+    files = (group / name for group in _cgroups(root) for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().total, *_numbers(files, r"^\d+$")])
+
+
+def oom_kills(root: Path = _ROOT) -> int | None:
+    """How many processes the system has killed for memory, in our cgroup if it counts them."""
+    files = [group / name for group in _cgroups(root) for name in ("memory.events", "memory.oom_control")]
+    return next(_numbers(iter([*files, root / "proc/vmstat"]), r"^oom_kill (\d+)$"), None)
 
 
 def free_share() -> float:
     machine = psutil.virtual_memory()
     return machine.available / machine.total
-
-
-def with_descendants(pid: int) -> set[int]:
-    try:
-        return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-    except psutil.Error:
-        return set()
-
-
-def held_by(pids: Iterable[int]) -> int:
-    """Sums PSS: RSS would count the pages that forked workers share once for each of them."""
-    total = 0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            total += psutil.Process(pid).memory_full_info().pss
-    return total
-
-
-class Sampler:
-    def __init__(self, writer: EventWriter) -> None:
-        self._writer = writer
-        self._due = 0.0
-        self.latest = 0
-
-    def sample_if_due(self, tree: int | None, *others: int) -> None:
-        """Record the process `tree` with its descendants, and `others`."""
-        began = time.monotonic()
-        if began < self._due:
-            return
-        cpu_before = time.thread_time()
-        self.latest = held_by({*others, *(with_descendants(tree) if tree else ())})
-        self._due = began + max(_FASTEST_PERIOD, (time.thread_time() - cpu_before) / _DUTY)
-        if self.latest:
-            self._writer.write(HostMemory(self._writer.now(), self.latest))

@@ -6,7 +6,6 @@ import codecs
 import re
 from pathlib import Path
 
-from xla_dash.record.schema import OUTPUT
 from xla_dash.record.writer import Appender
 from xla_dash.redaction import Redactor
 
@@ -16,34 +15,42 @@ _UNFINISHED_WORD = re.compile(r"(?<!\S)\S{1,512}\Z")
 
 
 class OutputLog:
-    def __init__(self, folder: Path, redact: Redactor, limit: int = LIMIT_BYTES) -> None:
-        self._file = Appender(folder / OUTPUT)
+    def __init__(self, path: Path, redact: Redactor, limit: int = LIMIT_BYTES) -> None:
+        self._file = Appender(path)
+        # The end of the output, whether or not the disk had room for it.
+        self.recent = ""
+        self._open_line = ""
         self._redact = redact
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._room = limit
         self._held = ""
-        self._tail = ""
+        self._dropped = 0
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes) -> str:
+        """Returns the lines that `data` completed."""
         text = self._held + self._decoder.decode(data)
         # A secret may be split between two reads, so the last word waits for its end.
         word = _UNFINISHED_WORD.search(text, max(0, len(text) - 513))
         cut = word.start() if word else len(text)
         self._held = text[cut:]
-        self._store(text[:cut])
+        lines, _, rest = (self._open_line + self._store(text[:cut])).rpartition("\n")
+        self._open_line = rest[-_TAIL_CHARACTERS:]
+        return lines
 
-    def _store(self, text: str) -> None:
+    def _store(self, text: str) -> str:
         text = self._redact(text)
+        self.recent = (self.recent + text)[-_TAIL_CHARACTERS:]
         if self._room <= 0:
-            self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
-            return
+            self._dropped += len(text)
+            return text
         data = text.encode()
         self._room -= len(data)
         self._file.append(data)
         if self._room <= 0:
             self._file.append(b"\n[xla_dash: too much output. Only its end will be added, after the run.]\n")
+        return text
 
     def close(self) -> None:
         self._store(self._held)
-        self._file.append(self._tail.encode())
+        self._file.append(self.recent[-self._dropped :].encode() if self._dropped else b"")
         self._file.close()

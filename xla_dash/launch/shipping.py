@@ -6,10 +6,7 @@ import ast
 import contextlib
 import dis
 import inspect
-import linecache
-import marshal
 import pickle
-import sys
 import types
 from collections.abc import Iterator
 from typing import IO, Any
@@ -17,17 +14,10 @@ from typing import IO, Any
 import cloudpickle
 
 from xla_dash.errors import XlaDashError
+from xla_dash.launch import parcel
 from xla_dash.launch.job import Shipped
+from xla_dash.places import notebook_cells
 from xla_dash.targets import Cell, Function
-
-
-class Pickler(cloudpickle.Pickler):
-    """Keeps each function's file name, which newer cloudpickle drops and tracebacks need."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
 
 def ship(target: Function | Cell, file: IO[bytes]) -> Shipped:
@@ -43,7 +33,12 @@ def ship(target: Function | Cell, file: IO[bytes]) -> Shipped:
         needed = {**_globals_of(target.function), **{f"args[{i}]": a for i, a in enumerate(target.args)}}
         payload = (target.function, target.args)
     try:
-        Pickler(file).dump(payload)
+        parcel.write(payload, file)
+    except OSError as error:
+        raise XlaDashError(
+            f"The notebook's data could not be written for the training process: {error}."
+            " Make room in the temporary folder (TMPDIR), or load the data inside the target."
+        ) from error
     except Exception as error:
         name, value = _find_unsendable(needed, set()) or (target.name, payload[0])
         raise XlaDashError(
@@ -52,7 +47,7 @@ def ship(target: Function | Cell, file: IO[bytes]) -> Shipped:
             " or train in this process with --here."
         ) from error
     file.flush()
-    return Shipped("cell" if isinstance(target, Cell) else "function", _cell_sources())
+    return Shipped("cell" if isinstance(target, Cell) else "function", notebook_cells())
 
 
 def names_used(target: Function | Cell) -> set[str]:
@@ -164,14 +159,3 @@ def _find_unsendable(values: dict[str, Any], seen: set[int]) -> tuple[str, Any] 
             inner = {n: v for function in functions for n, v in _globals_of(function).items()}
             return _find_unsendable(inner, seen) or (name, value)
     return None
-
-
-def _cell_sources() -> dict[str, tuple[str, list[str]]]:
-    """The notebook's cells, which IPython keeps in linecache with no modification time."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
-    return {
-        file: (f"Cell In[{numbers[file]}]" if file in numbers else file, list(entry[2]))
-        for file, entry in list(linecache.cache.items())
-        if len(entry) == 4 and entry[1] is None
-    }

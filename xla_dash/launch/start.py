@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import importlib.metadata
+import contextlib
 import os
 import pickle
 import subprocess
@@ -12,14 +12,18 @@ import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Set
 from pathlib import Path
 
 import msgspec
 
 from xla_dash import devices
+from xla_dash.devices.base import Device
+from xla_dash.devices.tpu import Tpu
 from xla_dash.errors import XlaDashError
-from xla_dash.launch import memory, warm
+from xla_dash.launch import exclusive, memory, outside, provenance, warm
 from xla_dash.launch.job import Job, Shipped
+from xla_dash.launch.outside import Membership
 from xla_dash.launch.shipping import names_used, ship
 from xla_dash.launch.supervisor import record_own_death
 from xla_dash.record import folder
@@ -28,7 +32,8 @@ from xla_dash.redaction import Redactor
 from xla_dash.settings import Settings
 from xla_dash.targets import Program, Target
 
-_RECORDED_PACKAGES = ("xla-dash", "torch", "torch-xla", "transformers", "accelerate", "fairseq", "numpy")
+# Enough to meet each bucket. Its graphs are only traced, so they are quick.
+_PRECOMPILE_STEPS = 60
 
 
 def start(target: Target, settings: Settings, *, rerun: bool = False) -> Path:
@@ -36,7 +41,7 @@ def start(target: Target, settings: Settings, *, rerun: bool = False) -> Path:
     names = _names_in_program(target) if isinstance(target, Program) else names_used(target)
     with tempfile.TemporaryFile() as job_file, tempfile.TemporaryFile() as code_file:
         code = target if isinstance(target, Program) else ship(target, code_file)
-        job = create_job(target.name, target.label, settings, code, _launches_itself(names), rerun)
+        job = create_job(target.name, target.label, settings, code, names, rerun)
         pickle.dump(job, job_file)
         job_file.flush()
         with warm.lease(job.environment, names) as parent:
@@ -63,26 +68,27 @@ def create_job(
     label: str,
     settings: Settings,
     code: Program | Shipped | None,
-    launches_itself: bool = False,
+    names: Set[str] = frozenset(),
     rerun: bool = False,
 ) -> Job:
-    """Refuse what cannot run; otherwise make the run's folder and manifest."""
+    """Refuse what cannot run; otherwise make the run's folder. `names` are those that the target uses."""
     program = code if isinstance(code, Program) else None
     environment = {**os.environ, **(program.environment if program else {})}
-    versions = _installed_versions()
-    _check_torch_xla(versions)
+    versions = provenance.installed_versions()
+    provenance.require_torch_xla(versions)
     device = devices.detect(environment)
-    nprocs = devices.resolve_nprocs(device, settings.nprocs, launches_itself)
+    environment = {**device.environment_for(settings, versions), "PJRT_DEVICE": device.name}
+    membership = None if settings.here else outside.detect(environment, isinstance(device, Tpu), settings.out)
+    nprocs, world = _count_replicas(device, settings, names, membership)
     if nprocs > 1 and program and program.where.startswith("fairseq_cli.") and "train" not in program.where:
         raise XlaDashError(f"{program.typed} runs in one process, on the CPU. Drop --nprocs.")
-    settings = msgspec.structs.replace(settings, nprocs=nprocs)
+    if settings.precompile:
+        settings = msgspec.structs.replace(settings, steps=settings.steps or _PRECOMPILE_STEPS)
+    settings = msgspec.structs.replace(settings, nprocs=world)
     redact = Redactor(program.args if program else (), environment)
-    path, name = folder.create(
-        settings.name or (Path(settings.out).name if settings.out else name), settings.out
-    )
     manifest = Manifest(
         format=FORMAT_VERSION,
-        name=name,
+        name=settings.name or (Path(settings.out).name if settings.out else name),
         target=redact(label),
         settings=settings,
         device=device.name,
@@ -90,45 +96,70 @@ def create_job(
         host_limit_bytes=settings.memory_limit or memory.host_limit(),
         versions=versions,
         owner=folder.identify(os.getpid()),
-    )
-    folder.write_manifest(path, manifest)
-    return Job(
-        folder=path,
-        scratch=Path(tempfile.gettempdir(), f"xla_dash-{uuid.uuid4().hex}"),
-        started=manifest.started,
-        settings=settings,
-        device=device.name,
-        nprocs=nprocs,
-        code=code,
-        launches_itself=launches_itself,
         own_checkpoints=rerun or settings.steps is not None,
-        cwd=str(Path.cwd()),
-        sys_path=list(sys.path),
-        environment={**environment, "PJRT_DEVICE": device.name},
+        commit=provenance.git_commit(Path.cwd(), *([Path(program.where).parent] if program else [])),
+        variables=provenance.xla_variables(environment, redact),
+        launch=membership.launch if membership else None,
+        parts=membership.parts if membership else 1,
     )
-
-
-def _installed_versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for package in _RECORDED_PACKAGES:
-        for found in importlib.metadata.distributions(name=package):
-            versions.setdefault(package, found.version)
-    return versions
-
-
-def _check_torch_xla(versions: dict[str, str]) -> None:
-    torch, xla = (".".join(versions.get(package, "").split(".")[:2]) for package in ("torch", "torch-xla"))
-    if not xla:
-        raise XlaDashError(
-            "torch-xla is not installed. On Colab or Kaggle, choose a TPU runtime. With no accelerator,"
-            ' run `pip install "torch==2.9.0" "torch-xla==2.9.0"` (the `cpu` extra).'
+    try:
+        path, manifest = _open_folder(manifest, device, membership)
+        job = Job(
+            folder=path,
+            scratch=Path(tempfile.gettempdir(), f"xla_dash-{uuid.uuid4().hex}"),
+            started=manifest.started,
+            owner=folder.identify(os.getpid()),
+            settings=settings,
+            device=device,
+            nprocs=nprocs,
+            membership=membership,
+            code=code,
+            launches_itself=_launches_itself(names),
+            own_checkpoints=manifest.own_checkpoints,
+            cwd=str(Path.cwd()),
+            sys_path=list(sys.path),
+            environment=environment,
         )
-    if torch != xla:
-        has = f"torch {versions['torch']}" if torch else "no torch"
+        with contextlib.closing(job.host_writer()) as writer:
+            writer.reserve()
+    except OSError as error:
         raise XlaDashError(
-            f"torch-xla {versions['torch-xla']} needs torch {xla}, but this environment has {has}."
-            f' Run `pip install "torch=={xla}.*"`.'
-        )
+            f"Cannot create the run's folder: {error}. Give a place that you can write to with --out."
+        ) from error
+    return job
+
+
+def _count_replicas(
+    device: Device, settings: Settings, names: Set[str], membership: Membership | None
+) -> tuple[int, int]:
+    """Those that this command starts, and those of the whole run as far as is known."""
+    if membership and membership.is_torchrun:
+        if settings.nprocs not in (None, 1):
+            raise XlaDashError("torchrun starts the replicas. Drop --nprocs, and set its --nproc-per-node.")
+        return 1, membership.parts
+    if "use_spmd" in names or device.environment.get("XLA_USE_SPMD") == "1":
+        if settings.nprocs not in (None, 1, "all"):
+            raise XlaDashError(
+                "The target uses SPMD, which drives every device from one process. Drop --nprocs."
+            )
+        return 1, 1
+    on_pod = membership is not None and membership.parts > 1
+    nprocs = devices.resolve_nprocs(device, settings.nprocs, on_pod or _launches_itself(names))
+    return nprocs, nprocs * (membership.parts if membership else 1)
+
+
+def _open_folder(manifest: Manifest, device: Device, membership: Membership | None) -> tuple[Path, Manifest]:
+    settings = manifest.settings
+    if membership and settings.out:
+        return outside.join(settings.out, membership, manifest)
+    with (
+        contextlib.nullcontext(lambda path: None) if settings.here else exclusive.claiming(device) as register
+    ):
+        path, name = folder.create(manifest.name, settings.out)
+        manifest = msgspec.structs.replace(manifest, name=name)
+        folder.write_manifest(path, manifest)
+        register(path)
+    return path, manifest
 
 
 def _names_in_program(program: Program) -> set[str]:
@@ -143,7 +174,7 @@ def _names_in_program(program: Program) -> set[str]:
     return names
 
 
-def _launches_itself(names: set[str]) -> bool:
+def _launches_itself(names: Set[str]) -> bool:
     """Whether the replicas start where the target calls for them, so that its prelude runs once."""
     return (
         "notebook_launcher" in names

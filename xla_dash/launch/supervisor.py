@@ -11,33 +11,27 @@ import socket
 import sys
 import time
 
-from xla_dash.launch.job import STOPPED, Job, read_job
-from xla_dash.launch.memory import Sampler
+import psutil
+
+from xla_dash.devices import signs
+from xla_dash.launch.job import Job, read_job
 from xla_dash.launch.output import OutputLog
+from xla_dash.launch.postmortem import Postmortem, describe_exit
+from xla_dash.launch.sampler import Sampler
 from xla_dash.record import folder
-from xla_dash.record.schema import HOST_EVENTS, End, Supervised
-from xla_dash.record.writer import EventWriter
+from xla_dash.record.schema import OUTPUT, End, Sign, Supervised
 from xla_dash.units import format_bytes
 
 KILL_AFTER_SECONDS = 30
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    cause = " (the system does that when host RAM runs out)" if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{cause}"
+_TICK_SECONDS = 0.05
+_MOST_SIGNS = 10_000
 
 
 def record_own_death(job: Job, code: int) -> None:
     """For the process that started a supervisor which then died."""
     shutil.rmtree(job.scratch, ignore_errors=True)
-    with contextlib.suppress(OSError), contextlib.closing(_open_writer(job)) as writer:
-        writer.write(End(writer.now(), "killed", f"The run's supervisor {describe_exit(code)}."))
-
-
-def _open_writer(job: Job) -> EventWriter:
-    return EventWriter(job.folder / HOST_EVENTS, job.started)
+    writer = job.host_writer()
+    writer.end(End(writer.now(), "killed", f"The run's supervisor {describe_exit(code)}."))
 
 
 class _Supervisor:
@@ -45,33 +39,44 @@ class _Supervisor:
         self._job = job
         self._channel = channel
         self._output = output
-        self._warm_parent = warm_parent
-        self._owner = folder.read_manifest(job.folder).owner
-        self._writer = _open_writer(job)
-        self._log = OutputLog(job.folder, job.redactor())
-        self._sampler = Sampler(self._writer)
+        self._writer = job.host_writer()
+        self._log = OutputLog(job.folder / OUTPUT.format(job.part), job.redactor())
+        self._sampler = Sampler(self._writer, None, job.ranks_by_pid, warm_parent, job.owner.pid)
+        self._postmortem = Postmortem(job)
         self._worker: int | None = None
         self._kill_at: float | None = None
+        self._signs = 0
+        self._disk_was_full = False
 
     def run(self) -> None:
         self._writer.write(Supervised(folder.identify(os.getpid())))
-        end = None
+        end, due = None, 0.0
         while end is None:
-            readable = select.select([self._channel.fileno(), self._output], [], [], 0.05)[0]
+            readable = select.select([self._channel.fileno(), self._output], [], [], _TICK_SECONDS)[0]
             if self._output in readable:
-                self._log.add(os.read(self._output, 2**16))
+                self._store_output()
             if self._channel.fileno() in readable:
                 end = self._hear_from_parent()
-            else:
-                if not self._job.exit_marker.exists():
-                    self._sampler.sample_if_due(self._worker, self._warm_parent)
-                end = self._reason_to_kill()
-        self._kill()
-        while select.select([self._output], [], [], 0)[0]:
-            self._log.add(os.read(self._output, 2**16))
+            elif time.monotonic() >= due:
+                due = time.monotonic() + 0.9 * _TICK_SECONDS
+                end = self._look_around()
+        self._kill(strays_too=end.status != "finished")
+        self._drain_output()
         self._log.close()
         shutil.rmtree(self._job.scratch, ignore_errors=True)
-        self._writer.write(end)
+        end.disk_full = self._disk_was_full
+        self._writer.end(end)
+
+    def _store_output(self) -> None:
+        for kind, line in signs.found_in(self._log.add(os.read(self._output, 2**16))):
+            self._signs += 1
+            if self._signs <= _MOST_SIGNS:
+                self._writer.write(Sign(self._writer.now(), kind, line))
+
+    def _drain_output(self) -> None:
+        deadline = time.monotonic() + 2  # A program that the target left behind may never fall silent.
+        while select.select([self._output], [], [], 0)[0] and time.monotonic() < deadline:
+            self._store_output()
 
     def _hear_from_parent(self) -> End | None:
         message = self._receive()
@@ -79,14 +84,19 @@ class _Supervisor:
         if not message:
             return End(now, "killed", "The process that workers fork from died. Run again.")
         if self._worker is None:
-            self._worker = int(message)
+            self._worker = self._sampler.worker = int(message)
             return None
-        code, self._worker = int(message), None
-        if code == 0:
-            return End(now, "finished")
-        if code == STOPPED or folder.stop_requests(self._job.folder):
-            return End(now, "stopped")
-        return End(now, "failed" if code > 0 else "killed", f"The training process {describe_exit(code)}.")
+        self._worker = None
+        self._drain_output()
+        return self._postmortem.examine(int(message), now, self._log.recent, self._sampler.peak)
+
+    def _look_around(self) -> End | None:
+        if not self._job.exit_marker.exists():
+            self._sampler.poll()
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(self._job.folder)
+            self._disk_was_full |= disk.f_blocks > 0 and disk.f_bfree == 0
+        return self._reason_to_kill()
 
     def _receive(self) -> bytes:
         try:
@@ -97,11 +107,11 @@ class _Supervisor:
     def _reason_to_kill(self) -> End | None:
         now = self._writer.now()
         limit = self._job.settings.memory_limit
-        if limit and self._sampler.latest > limit:
-            held = format_bytes(self._sampler.latest)
+        if limit and self._sampler.peak > limit:
+            held = format_bytes(self._sampler.peak)
             reason = f"The run held {held} of host RAM, over its limit of {format_bytes(limit)}."
-            return End(now, "killed", reason, over_memory_limit=True)
-        if not folder.is_alive(self._owner):
+            return End(now, "killed", reason, over_memory_limit=True, out_of_memory=True)
+        if not folder.is_alive(self._job.owner):
             return End(now, "killed", "The kernel or command that started this run ended.")
         requests = folder.stop_requests(self._job.folder)
         if requests and (requests > 1 or self._worker is None or self._stop_is_ignored()):
@@ -122,13 +132,18 @@ class _Supervisor:
         record.refresh()
         return any(rank.doing and rank.doing.activity == "saving" for rank in record.ranks)
 
-    def _kill(self) -> None:
+    def _kill(self, strays_too: bool) -> None:
         """Returns once the worker is gone, so that the next run finds the device free."""
         if self._worker is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._worker, signal.SIGKILL)
             self._receive()
         self._channel.close()
+        # torchrun's workers and their compilers leave the worker's process group.
+        strays = self._sampler.descendants if strays_too else []
+        for process in strays:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def main(preload: str, job_file: int, code_file: int, control: int, warm_parent: int) -> None:

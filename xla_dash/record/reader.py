@@ -2,99 +2,23 @@
 
 from __future__ import annotations
 
-import socket
+import math
+import re
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from xla_dash.record import folder, schema
-from xla_dash.record.columns import Column, Series
+from xla_dash.record.columns import Series
+from xla_dash.record.part import Part
+from xla_dash.record.ram import Ram
+from xla_dash.record.rank import Rank
 
-_DECODER: msgspec.json.Decoder[schema.Event] = msgspec.json.Decoder(schema.Event)
-# A run on another host counts as alive for this long after its last memory sample.
-_SILENCE_SECONDS = 60
-
-
-class _Tail:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-        self.damaged_lines = 0
-
-    def new_events(self) -> Iterator[schema.Event]:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return  # Still being written, or torn by a kill.
-                self._offset += len(line)
-                try:
-                    yield _DECODER.decode(line)
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    self.damaged_lines += 1
-
-
-class Rank:
-    """What one replica recorded."""
-
-    def __init__(self, path: Path) -> None:
-        self.tail = _Tail(path)
-        self.time = Column()
-        self.samples = Column()
-        self.tokens = Column()
-        self.device_bytes = Column()
-        self.values: dict[str, Series] = defaultdict(Series)
-        self.compiles: list[schema.Compile] = []
-        self.compile_seconds = 0.0
-        self.executions: int | None = None
-        self.doing: schema.Doing | None = None
-        # When the imports were done and the target began.
-        self.began = 0.0
-        self.facts = schema.Facts()
-        self.patches: dict[str, str] = {}
-        self.plan: schema.Plan | None = None
-        self.notes: list[str] = []
-        self.failure: schema.Failure | None = None
-
-    @property
-    def steps(self) -> int:
-        return len(self.time)
-
-    def refresh(self) -> None:
-        for event in self.tail.new_events():
-            match event:
-                case schema.Steps():
-                    self.time.extend(event.time)
-                    self.samples.extend(event.samples)
-                    self.tokens.extend(event.tokens)
-                    self.device_bytes.extend(event.device_bytes)
-                    self.executions = event.executions
-                case schema.Values():
-                    self.values[event.name].extend(event.steps, event.values)
-                case schema.Compile():
-                    self.compiles.append(event)
-                    self.compile_seconds += event.seconds
-                case schema.Doing():
-                    self.began = self.began if self.doing else event.time
-                    self.doing = event
-                case schema.Facts():
-                    known = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
-                    self.facts = msgspec.structs.replace(self.facts, **known)
-                    self.executions = known.get("executions", self.executions)
-                case schema.Patched():
-                    self.patches[event.name] = event.reason
-                case schema.Plan():
-                    self.plan = event
-                case schema.Note():
-                    self.notes.append(event.text)
-                case schema.Failure():
-                    self.failure = self.failure or event
+# A part on another host, or one that has yet to join, counts as alive for this long.
+_SILENCE_SECONDS = 120
+_FILE = re.compile(r"host(-\d{1,5})\.jsonl|rank-(\d{1,4})\.jsonl")
+_ABANDONED = "The process that was recording this run ended without a word; so did the run."
 
 
 class Record:
@@ -103,15 +27,19 @@ class Record:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = folder.read_manifest(path)
-        nprocs = self.manifest.settings.nprocs
-        count = nprocs if isinstance(nprocs, int) else 1
-        self.ranks = [Rank(path / schema.RANK_EVENTS.format(rank)) for rank in range(count)]
-        self.host_bytes = Series()
+        self.ranks: list[Rank] = []
+        self._add_ranks(
+            self.manifest.settings.nprocs if isinstance(self.manifest.settings.nprocs, int) else 1
+        )
+        self.parts = {} if self.manifest.launch else {"": Part(path, "", self.manifest.owner)}
+        self.ram = Ram()
         self.end: schema.End | None = None
         # The mean over ranks, which stays comparable whatever their number.
-        self.loss = self.ranks[0].values["loss"] if count == 1 else Series()
-        self._host = _Tail(path / schema.HOST_EVENTS)
-        self._keeper = self.manifest.owner
+        self.loss = self.ranks[0].values["loss"] if len(self.ranks) == 1 and self.parts else Series()
+
+    @property
+    def host_bytes(self) -> Series:
+        return self.ram.bytes
 
     @property
     def status(self) -> schema.Status:
@@ -123,43 +51,73 @@ class Record:
 
     @property
     def damaged_lines(self) -> int:
-        return self._host.damaged_lines + sum(rank.tail.damaged_lines for rank in self.ranks)
+        tails = [*(part.tail for part in self.parts.values()), *(rank.tail for rank in self.ranks)]
+        return sum(tail.damaged_lines for tail in tails)
 
     @property
     def failure(self) -> schema.Failure | None:
         """The first one: the other ranks usually fail only because it did."""
         return min((rank.failure for rank in self.ranks if rank.failure), key=lambda f: f.time, default=None)
 
+    @property
+    def signs(self) -> list[schema.Sign]:
+        return [sign for part in self.parts.values() for sign in part.signs]
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.parts[name].output for name in sorted(self.parts, key=lambda name: (len(name), name))]
+
     def refresh(self) -> None:
         if self.end:
             return
-        end = self._read_host()
-        # Read again after seeing the keeper gone: it may have finished, or handed over, just before.
-        abandoned = not end and not self._is_kept() and not (end := self._read_host()) and not self._is_kept()
+        if self.manifest.launch:
+            self._discover()
+        now, parts = self.seconds, list(self.parts.values())
+        over = [part for part in parts if part.refresh(now, _SILENCE_SECONDS)]
         for rank in self.ranks:
-            rank.refresh()
-        if abandoned:
-            reason = "The process that was recording this run ended without a word; so did the run."
-            end = schema.End(self._last_sign_of_life(), "killed", reason)
-        if len(self.ranks) > 1:
+            rank.refresh(self._was_cached)
+        self.ram.add(parts, self.ranks[0].began or math.inf)
+        end = self._ending(over, now)
+        self.ram.assign_phases(self.ranks, until=math.inf if end else now - 1)
+        if self.loss is not self.ranks[0].values["loss"]:
             self._average_losses(complete=end is not None)
         self.end = end
 
-    def _read_host(self) -> schema.End | None:
-        for event in self._host.new_events():
-            match event:
-                case schema.HostMemory():
-                    self.host_bytes.extend([event.time], [event.bytes])
-                case schema.Supervised():
-                    self._keeper = event.by
-                case schema.End():
-                    return event
-        return None
+    def _add_ranks(self, count: int) -> None:
+        self.ranks += [Rank(self.path / schema.RANK_EVENTS.format(n)) for n in range(len(self.ranks), count)]
 
-    def _is_kept(self) -> bool:
-        if self._keeper.host == socket.gethostname():
-            return folder.is_alive(self._keeper)
-        return self.seconds - self._last_sign_of_life() < _SILENCE_SECONDS
+    def _discover(self) -> None:
+        for match in filter(None, (_FILE.fullmatch(file.name) for file in self.path.glob("*.jsonl"))):
+            if match[2]:
+                self._add_ranks(int(match[2]) + 1)
+            elif match[1] not in self.parts:
+                self.parts[match[1]] = Part(self.path, match[1], None)
+                self.parts[match[1]].heard_at = (self.path / match[0]).stat().st_mtime - self.manifest.started
+
+    def _ending(self, over: list[Part], now: float) -> schema.End | None:
+        """One part that dies ends the run, since the others cannot go on without it."""
+        ends = [part.end or schema.End(self._last_sign_of_life(), "killed", _ABANDONED) for part in over]
+        if bad := [end for end in ends if end.status in ("failed", "killed")]:
+            return min(bad, key=lambda end: end.time)
+        last = max(ends, key=lambda end: (end.status == "stopped", end.time), default=None)
+        awaited = (
+            len(self.parts) < self.manifest.parts and now - (last.time if last else 0) < _SILENCE_SECONDS
+        )
+        if len(over) < len(self.parts) or awaited:
+            return None
+        return last or schema.End(0.0, "killed", _ABANDONED)
+
+    def _was_cached(self, event: schema.Compile) -> bool:
+        """Neuron's own cache is invisible to the runtime, but its compiler's log tells."""
+        began = event.time - event.seconds
+        during = [
+            sign
+            for part in self.parts.values()
+            for sign in part.signs
+            if began <= sign.time <= event.time + 0.3
+        ]
+        built = any(sign.kind == "compiled" and sign.time > began + 0.1 for sign in during)
+        return not built and any(sign.kind == "cache-hit" for sign in during)
 
     def _last_sign_of_life(self) -> float:
         clocks = [self.host_bytes.x, *(rank.time for rank in self.ranks)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from xla_dash.settings import Settings
@@ -20,8 +20,8 @@ class Viewer:
     def show(self, run: Run, rerun: Rerun) -> None:
         """Follow a run."""
 
-    def show_earlier(self, settings: Settings, rerun: Rerun) -> None:
-        """Show the latest runs of this folder."""
+    def show_earlier(self, settings: Settings, lessons: Mapping[str, Rerun]) -> None:
+        """Show the latest runs of this folder, and offer the lessons."""
 
     @contextlib.contextmanager
     def attending(self) -> Iterator[Callable[[], None]]:

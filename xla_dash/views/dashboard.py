@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from html import escape
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
+from msgspec.structs import replace
 
-from xla_dash import devices, tuning
-from xla_dash.comparison import COLUMNS, tabulate
+from xla_dash import devices, ram_forecast, stored, tuning
 from xla_dash.errors import RunFailed, XlaDashError
 from xla_dash.record import folder
-from xla_dash.settings import Settings, describe
-from xla_dash.stored import Run, earlier_runs
-from xla_dash.views import Rerun, Viewer, clicks, picture, text
+from xla_dash.settings import Settings, as_options
+from xla_dash.stored import Run
+from xla_dash.views import Rerun, Viewer, board, clicks, exports, picture
 from xla_dash.views.controls import Controls
 from xla_dash.views.plots import Plots
 from xla_dash.views.traces import COLOURS, RunTraces
@@ -30,7 +28,7 @@ _REFRESH_SECONDS = 0.4
 _LISTEN_SECONDS = 0.05
 _SNAPSHOT_SECONDS = 10
 _LOG_CHARACTERS = 12_000
-_WELCOME = "Run starts a demo that needs no download. Then tick bucketing and run it again."
+_WELCOME = "Run starts the lesson chosen above, which needs no download. Then try the fix that it suggests."
 
 
 class Dashboard(Viewer):
@@ -41,6 +39,10 @@ class Dashboard(Viewer):
         self._plots = Plots()
         self._shown: list[tuple[RunTraces, int]] = []
         self._settled_for: object = None
+        self._hidden: list[Run] = []
+        # What Run starts, once that is known.
+        self._target: str | None = None
+        self._precompiling: Run | None = None
         self._hint = ""
         self._refusal = ""
         self._snapshot = DisplayHandle()
@@ -51,24 +53,32 @@ class Dashboard(Viewer):
         self._refreshed_at = self._listened_at = self._snapshot_at = 0.0
 
     def show(self, run: Run, rerun: Rerun) -> None:
-        manifest = run.record.manifest
-        earlier = earlier_runs(manifest.target, most=len(COLOURS) - 1) if callable(rerun) else []
-        self._display([*(other for other in earlier if other.path != run.path), run], run.settings, rerun)
+        self._target = run.target
+        earlier = self._earlier(run.target) if callable(rerun) else []
+        self._display([*(other for other in earlier if other.path != run.path), run], run.settings, rerun, {})
 
-    def show_earlier(self, settings: Settings, rerun: Rerun) -> None:
+    def show_earlier(self, settings: Settings, lessons: Mapping[str, Rerun]) -> None:
         self._hint = _WELCOME
-        self._display(earlier_runs(None, most=len(COLOURS) - 1), settings, rerun)
+        self._display(self._earlier(None), settings, next(iter(lessons.values())), lessons)
 
-    def _display(self, runs: list[Run], settings: Settings, rerun: Rerun) -> None:
-        self._rerun = rerun
-        self._controls = Controls(
-            settings, devices.detect(os.environ), rerun if isinstance(rerun, str) else None
-        )
-        self._controls.run.on_click(self._start_again)
-        self._controls.tune.on_click(self._start_tuning)
-        self._controls.stop.on_click(self._stop)
+    def _earlier(self, target: str | None) -> list[Run]:
+        alike = [run for run in stored.runs() if target in (None, run.target)]
+        self._hidden = [run for run in alike if run.hidden]
+        return [run for run in alike if not run.hidden][1 - len(COLOURS) :]
+
+    def _display(
+        self, runs: list[Run], settings: Settings, rerun: Rerun, lessons: Mapping[str, Rerun]
+    ) -> None:
+        self._rerun, why_fixed = rerun, rerun if isinstance(rerun, str) else None
+        controls = self._controls = Controls(settings, devices.detect(os.environ), why_fixed, list(lessons))
+        controls.run.on_click(lambda _: self._start_again())
+        controls.precompile.on_click(self._precompile)
+        controls.tune.on_click(self._start_tuning)
+        controls.stop.on_click(self._stop)
+        controls.on_change(self._refresh)
+        controls.lesson.observe(lambda change: self._choose_lesson(lessons[change["new"]]), "value")
         self._plots.observe(lambda _: self._refresh(), ["ranks_apart", "window"])
-        self._plots.on_msg(self._resend)
+        self._plots.on_msg(self._hear)
         for run in runs:
             self._add(run)
         self._refresh(snapshot=False)
@@ -89,7 +99,7 @@ class Dashboard(Viewer):
     def _start(self, settings: Settings) -> Run:
         assert callable(self._rerun)
         self._add(run := Run(self._rerun(settings)))
-        self._refusal = self._hint = ""
+        self._target, self._refusal, self._hint = run.target, "", ""
         self._refresh()
         self._follow()
         return run
@@ -101,13 +111,72 @@ class Dashboard(Viewer):
         except XlaDashError as error:
             self._refusal = str(error)
         finally:
-            self._tuning = False
             self._refresh()
 
-    def _start_again(self, _: object) -> None:
+    def _choose_lesson(self, rerun: Rerun) -> None:
+        self._rerun, self._target = rerun, None
+        self._refresh()
+
+    def _start_again(self, **changes: Any) -> None:
         if not self._is_running():
             with self._showing_refusals():
-                self._start(self._controls.settings)
+                self._start(replace(self._controls.settings, **changes))
+
+    def _precompile(self, _: object) -> None:
+        """Over the buckets that a run has planned, if one has."""
+        settings = self._controls.settings
+        edges = next(
+            (run.edges for run in reversed(self._runs) if run.target == self._target and run.edges), ()
+        )
+        self._start_again(precompile=True, buckets=settings.buckets or (edges if settings.bucketing else ()))
+        self._precompiling = next((run for run in self._runs[-1:] if run.settings.precompile), None)
+
+    def _hear(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        """What the user did in the front end."""
+        with self._lock, self._showing_refusals():
+            run = next((run for run in self._runs if str(run.path) == message.get("path")), None)
+            match message["action"]:
+                case "refresh":
+                    self._resend()
+                case "fix":
+                    self._apply_fix(message["code"], message["options"])
+                case "download" if self._shown:
+                    content = exports.FORMATS[message["suffix"]](self._runs).encode()
+                    self._plots.send({"file": f"{self._runs[-1].path.name}.{message['suffix']}"}, [content])
+                case "rename" if run:
+                    run.rename(message["name"])
+                case "hide" if run:
+                    self._hide(run)
+                case "delete" if run:
+                    run.delete()
+                    self._remove(run)
+                case "unhide":
+                    self._unhide()
+
+    def _apply_fix(self, code: str, options: str) -> None:
+        for finding in self._runs[-1].findings:
+            if (finding.code, as_options(finding.toggles)) == (code, options):
+                self._controls.choose(replace(self._controls.settings, **finding.toggles))
+                self._start_again()
+                return
+
+    def _remove(self, run: Run) -> None:
+        self._shown = [shown for shown in self._shown if shown[0].run is not run]
+
+    def _hide(self, run: Run) -> None:
+        if run.status == "running":  # It could no longer be stopped.
+            raise XlaDashError(f"Run {run.name!r} is still running. Stop it first.")
+        run.hide()
+        self._hidden.append(run)
+        self._remove(run)
+
+    def _unhide(self) -> None:
+        shown, self._shown = self._runs, []
+        for run in sorted([*self._hidden, *shown], key=lambda run: run.record.manifest.started):
+            if run.hidden:
+                run.hide(False)
+            self._add(run)
+        self._hidden = []
 
     def _start_tuning(self, _: object) -> None:
         def trial(settings: Settings) -> Run:
@@ -118,7 +187,10 @@ class Dashboard(Viewer):
 
         def tune() -> None:
             with self._showing_refusals():
-                advice = tuning.tune(trial, self._controls.settings)
+                try:
+                    advice = tuning.tune(trial, self._controls.settings)
+                finally:
+                    self._tuning = False
                 self._hint = "\n".join(advice.lines)
                 if advice.best:
                     self._controls.choose(advice.best)
@@ -135,10 +207,10 @@ class Dashboard(Viewer):
     def _is_running(self) -> bool:
         return self._tuning or (bool(self._shown) and self._runs[-1].status == "running")
 
-    def _resend(self, *_: object) -> None:
+    def _resend(self) -> None:
         """The front end has heard nothing for a while: Colab drops what a thread sends (colabtools#3373)."""
         self._refresh()
-        self._plots.send_state(["settled", "live", "board", "output"])
+        self._plots.send_state(["settled", "live", "words", "output"])
         for control in self._controls.box.children:
             control.send_state()
         if not self._is_running():
@@ -185,77 +257,47 @@ class Dashboard(Viewer):
             plots = self._plots
             self._refreshed_at = time.monotonic()
             ended = [shown for shown in self._shown if shown[0].run.status != "running"]
-            wanted = ([id(plotted) for plotted, _ in ended], plots.ranks_apart, list(plots.window))
+            wanted = (
+                [(id(plotted), plotted.run.name) for plotted, _ in ended],
+                plots.ranks_apart,
+                list(plots.window),
+            )
             changed = wanted != self._settled_for
             if changed:
                 self._settled_for = wanted
                 plots.settled = [plots.frame(*shown) for shown in ended]
             plots.live = [plots.frame(*shown) for shown in self._shown if shown not in ended]
-            plots.board = self._board()
-            if self._shown:
-                latest = self._runs[-1]
-                plots.output = latest.output_tail(_LOG_CHARACTERS)
-                self._controls.reflect(
-                    self._tuning or self._shown[-1] not in ended, bool(folder.stop_requests(latest.path))
-                )
+            plots.words = self._words()
+            plots.output = self._runs[-1].output_tail(_LOG_CHARACTERS) if self._shown else ""
+            self._update_controls()
             if snapshot and (changed or self._refreshed_at - self._snapshot_at > _SNAPSHOT_SECONDS):
                 self._snapshot.update(self._still(), raw=True)
 
-    def _status(self) -> tuple[list[str], float | None]:
-        *earlier, latest = self._runs
-        # A plain loop does not say how long it is, but an earlier run of it does.
-        alike = (latest.record.manifest.target, latest.settings.nprocs, "finished", None)
-        lengths = [
-            run.steps
-            for run in earlier
-            if (run.record.manifest.target, run.settings.nprocs, run.status, run.settings.steps) == alike
-        ]
-        return text.status(latest, lengths[-1] if lengths and latest.status == "running" else None)
+    def _update_controls(self) -> None:
+        controls, running = self._controls, self._is_running()
+        own = (
+            [run.record for run in self._runs if run.target == self._target] if callable(self._rerun) else []
+        )
+        stopping = running and any(folder.stop_requests(run.path) for run in self._runs[-1:])
+        controls.reflect(
+            running, stopping, ram_forecast.advise(own, controls.settings, controls.nprocs.options)
+        )
+        if self._precompiling and self._precompiling.status != "running":
+            edges, self._precompiling = self._precompiling.edges, None
+            controls.choose(replace(controls.settings, buckets=edges))
 
-    def _board(self) -> dict[str, Any]:
-        board: dict[str, Any] = {"hint": self._hint, "error": self._refusal, "columns": COLUMNS}
-        board["tuning"] = self._tuning
-        if not self._shown:
-            return board
-        latest = self._runs[-1]
-        parts, progress = self._status()
-        plan = latest.record.ranks[0].plan
-        return board | {
-            "name": latest.name,
-            "state": latest.status,
-            "status": parts,
-            "progress": progress,
-            "error": self._refusal or latest.error,
-            "rows": tabulate(self._runs).rows,
-            "colours": [COLOURS[colour] for _, colour in self._shown],
-            "findings": [{"code": f.code, "message": f.message, "fix": f.fix} for f in latest.findings],
-            "notes": latest.notes,
-            "plan": plan
-            and {
-                "text": text.describe_plan(plan),
-                "lengths": plan.lengths,
-                "edges": sorted({bucket[1] for bucket in plan.buckets}),
-            },
-            "patches": latest.record.ranks[0].patches.copy(),
+    def _words(self) -> dict[str, Any]:
+        words = board.words(self._runs, [colour for _, colour in self._shown]) if self._shown else {}
+        is_own = any(run.target == self._target for run in self._runs[-1:])
+        return words | {
+            "hint": self._hint,
+            "error": self._refusal or words.get("error"),
+            "tuning": self._tuning,
+            "paths": [str(run.path) for run in self._runs],
+            "hidden": len(self._hidden),
+            "can_rerun": callable(self._rerun) and is_own and not self._is_running(),
         }
 
     def _still(self) -> dict[str, str]:
-        """A picture and a summary, for a saved notebook or a front end with no widgets."""
         self._snapshot_at = time.monotonic()
-        if not self._shown:
-            return {"text/plain": ""}
-        latest, table = self._runs[-1], tabulate(self._runs)
-        svg = picture.draw(
-            [(f"{p.run.name} ({describe(p.run.settings)})", colour, p.traces()) for p, colour in self._shown]
-        )
-        words = [f"{latest.name}: {' · '.join(self._status()[0])}", *text.messages(latest)]
-        paragraphs = "".join(f"<p>{escape(paragraph)}</p>" for paragraph in words)
-        image = base64.b64encode(svg.encode()).decode()
-        return {
-            # A live widget hides its own picture by this class.
-            "text/html": f'<div class="xd-still-{self._plots.key} tex2jax_ignore mathjax_ignore">{paragraphs}'
-            f'<img alt="Host RAM, device memory, compiles and loss" src="data:image/svg+xml;base64,{image}">'
-            f"{table._repr_html_()}</div>",
-            "image/svg+xml": svg,
-            "text/plain": "\n\n".join([*words, str(table)]),
-        }
+        return picture.still(self._shown, self._plots.key) if self._shown else {"text/plain": ""}

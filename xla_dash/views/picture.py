@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Sequence
 from html import escape
 
 import numpy as np
 
+from xla_dash.comparison import tabulate
+from xla_dash.settings import describe
 from xla_dash.units import format_bytes, format_number
-from xla_dash.views.traces import COLOURS, PANELS, Trace
+from xla_dash.views import text
+from xla_dash.views.traces import COLOURS, PANELS, RunTraces, Trace
 
 _WIDTH, _HEIGHT = 440, 170
 _LEFT, _TOP, _RIGHT, _BOTTOM = 70, 28, 18, 24
@@ -46,7 +50,7 @@ def _panel(key: str, lines: list[tuple[str, Trace]], last_step: float) -> str:
     return "".join(parts)
 
 
-def draw(runs: Sequence[tuple[str, int, list[Trace]]]) -> str:
+def _draw(runs: Sequence[tuple[str, int, list[Trace]]]) -> str:
     """`runs` are (label, index of its colour, traces)."""
     lines = [(COLOURS[colour], trace) for _, colour, traces in runs for trace in traces]
     last_step = max([1.0, *(float(trace.steps[-1]) for _, trace in lines)])
@@ -63,3 +67,20 @@ def draw(runs: Sequence[tuple[str, int, list[Trace]]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _WIDTH}" height="{height}"'
         f' font-family="sans-serif" font-size="12" fill="#222">{"".join(parts)}</svg>'
     )
+
+
+def still(shown: Sequence[tuple[RunTraces, int]], key: str) -> dict[str, str]:
+    """The picture and a summary, by MIME type. A live view hides them by the class that `key` names."""
+    runs = [plotted.run for plotted, _ in shown]
+    latest, table = runs[-1], tabulate(runs)
+    svg = _draw([(f"{p.run.name} ({describe(p.run.settings)})", colour, p.traces()) for p, colour in shown])
+    words = [f"{latest.name}: {' · '.join(text.status(latest, runs[:-1])[0])}", *text.messages(latest)]
+    paragraphs = "".join(f'<p style="white-space: pre-wrap">{escape(paragraph)}</p>' for paragraph in words)
+    image = base64.b64encode(svg.encode()).decode()
+    return {
+        "text/html": f'<div class="xd-still-{key} tex2jax_ignore mathjax_ignore">{paragraphs}'
+        f'<img alt="Host RAM, device memory, compiles and loss" src="data:image/svg+xml;base64,{image}">'
+        f"{table._repr_html_()}</div>",
+        "image/svg+xml": svg,
+        "text/plain": "\n\n".join([*words, str(table)]),
+    }

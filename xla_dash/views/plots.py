@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gzip
-import importlib.util
-from pathlib import Path
 from typing import Any
 
 import anywidget
-import numpy as np
 import traitlets
 
-from xla_dash.units import format_bytes
-from xla_dash.views.traces import COLOURS, PANELS, RunTraces, Window
-
-_STATIC = Path(__file__).with_name("static")
+from xla_dash.views import board
+from xla_dash.views.traces import PANELS, RunTraces, Window
 
 
 class _PlotlyBundle(anywidget.AnyWidget):
@@ -27,15 +21,12 @@ class _PlotlyBundle(anywidget.AnyWidget):
 
 @functools.cache
 def _bundle() -> _PlotlyBundle:
-    spec = importlib.util.find_spec("plotly")
-    assert spec and spec.origin
-    source = Path(spec.origin).with_name("package_data") / "plotly.min.js"
-    return _PlotlyBundle(gzipped=gzip.compress(source.read_bytes(), compresslevel=1))
+    return _PlotlyBundle(gzipped=board.packed_plotly())
 
 
 class Plots(anywidget.AnyWidget):
-    _esm = (_STATIC / "dashboard.js").read_text(encoding="utf-8")
-    _css = (_STATIC / "dashboard.css").read_text(encoding="utf-8")
+    _esm = board.script()
+    _css = board.style()
 
     bundle = traitlets.Unicode().tag(sync=True)
     key = traitlets.Unicode().tag(sync=True)
@@ -43,7 +34,7 @@ class Plots(anywidget.AnyWidget):
     # Runs that have ended are kept apart, so that a refresh does not send them again.
     settled: Any = traitlets.List().tag(sync=True)
     live: Any = traitlets.List().tag(sync=True)
-    board: Any = traitlets.Dict().tag(sync=True)
+    words: Any = traitlets.Dict().tag(sync=True)
     output = traitlets.Unicode().tag(sync=True)
 
     # Set by the front end.
@@ -58,36 +49,4 @@ class Plots(anywidget.AnyWidget):
         self.key = self.model_id
 
     def frame(self, plotted: RunTraces, colour: int) -> dict[str, Any]:
-        """One run as the front end takes it, with numbers as binary float32."""
-        record = plotted.run.record
-        facts = record.ranks[0].facts
-        traces = plotted.traces(self.ranks_apart, Window(*self.window) if self.window else None)
-        return {
-            "name": plotted.run.name,
-            "started": record.manifest.started,
-            "colour": COLOURS[colour],
-            "symbol": colour,
-            "ranks": len(record.ranks),
-            "steps": record.ranks[0].steps,
-            "seconds": record.seconds,
-            "limits": {"host": record.manifest.host_limit_bytes, "device": facts.device_limit_bytes},
-            "captions": {
-                "host": f"all processes, limit {format_bytes(record.manifest.host_limit_bytes)}",
-                "device": facts.device_memory_source,
-                "loss": f"mean of {len(record.ranks)} ranks"
-                if len(record.ranks) > 1 and not self.ranks_apart
-                else None,
-            },
-            "traces": [
-                {
-                    "panel": trace.panel,
-                    "rank": trace.rank,
-                    "hover": trace.hover,
-                    **{
-                        name: getattr(trace, name).astype(np.float32).tobytes()
-                        for name in ("steps", "time", "y")
-                    },
-                }
-                for trace in traces
-            ],
-        }
+        return board.frame(plotted, colour, self.ranks_apart, Window(*self.window) if self.window else None)

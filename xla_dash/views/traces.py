@@ -10,11 +10,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from xla_dash.record.columns import Floats, Series
-from xla_dash.record.reader import Rank, Record
+from xla_dash.record.rank import Rank
+from xla_dash.record.reader import Record
 from xla_dash.record.schema import Compile
 from xla_dash.stored import Run
 from xla_dash.units import counted, format_seconds, format_shape
-from xla_dash.views import thinning
+from xla_dash.views import band, thinning
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
@@ -41,6 +42,7 @@ class Trace:
     time: Floats
     y: Floats
     hover: list[str] | None = None
+    band: Literal["low", "high", "median"] | None = None
 
 
 def _step_at(rank: Rank, time: Floats) -> Floats:
@@ -98,6 +100,9 @@ class RunTraces:
         kept = pick(("host", None), host.y.array, lambda: np.searchsorted(host.x.array, in_time))
         yield Trace("host", None, _step_at(first, host.x.array[kept]), host.x.array[kept], host.y.array[kept])
 
+        if ranks_apart and len(record.ranks) > band.MOST_LINES:
+            yield from _bands(record, by_step("loss", None, first, record.loss).steps)
+            return
         apart = ranks_apart and len(record.ranks) > 1
         for number, rank in enumerate(record.ranks if apart else [first]):
             label = number if apart else None
@@ -114,6 +119,27 @@ class RunTraces:
             yield by_step("loss", label, rank, rank.values["loss"] if apart else record.loss)
             for name in [name for name in rank.values if name != "loss"][:_MOST_METRIC_PANELS]:
                 yield by_step(METRIC + name, label, rank, rank.values[name])
+
+
+def _bands(record: Record, steps: Floats) -> Iterator[Trace]:
+    """`steps` are those that thinning kept of the mean loss, so they hold its spikes."""
+    first, ranks = record.ranks[0], record.ranks
+    time = _time_at(first, steps)
+    losses = [rank.values["loss"] for rank in ranks]
+    rows = {"loss": [band.values_at(loss.x.array, loss.y.array, steps) for loss in losses]}
+    if first.device_bytes.peak:
+        index = steps.astype(int) - 1
+        rows["device"] = [
+            r.device_bytes.array.take(index, mode="clip") if r.steps else steps * np.nan for r in ranks
+        ]
+    for panel, values in rows.items() if len(steps) else ():
+        summary = band.summarise(values)
+        yield Trace(panel, None, steps, time, summary.low, band="low")
+        yield Trace(panel, None, steps, time, summary.high, band="high")
+        yield Trace(panel, None, steps, time, summary.median, band="median")
+        yield from (Trace(panel, number, steps, time, y) for number, y in summary.outliers.items())
+    busiest = max(range(len(ranks)), key=lambda number: len(ranks[number].compiles))
+    yield from (_compile_marks(ranks[number], number) for number in sorted({0, busiest}))
 
 
 def _compile_marks(rank: Rank, label: int | None) -> Trace:

@@ -30,6 +30,13 @@ def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Ten
             yield from _tensors(f"{name} {index}" if len(value) > 1 else name, inner, depth - 1)
 
 
+def attention_mask(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+    """Where it marks the real tokens, as transformers' two-dimensional one does."""
+    named = args[0] if args and isinstance(args[0], Mapping) else kwargs
+    mask = named.get("attention_mask")
+    return mask if type(mask) is torch.Tensor and mask.dim() == 2 else None
+
+
 def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
     inputs = [*_tensors("input", args, _DEEPEST), *_tensors("", kwargs, _DEEPEST)][:_MOST_INPUTS]
     if not inputs:

@@ -23,16 +23,19 @@ def is_trial(session: Session) -> bool:
 def _stand_in(session: Session, path: str | os.PathLike[str]) -> Path:
     """Where `path` lies inside the run's own checkpoint folder."""
     real = Path(os.path.abspath(path))  # noqa: PTH100, as resolve() would follow links
-    if real.is_relative_to(session.job.folder):
+    # What is saved while precompiling is garbage, so it goes where it will be deleted.
+    home = session.job.scratch if session.settings.precompile else session.job.folder
+    if real.is_relative_to(home):
         return real
     base = session.job.cwd if real.is_relative_to(session.job.cwd) else real.anchor
-    return session.job.folder / CHECKPOINTS / real.relative_to(base)
+    return home / CHECKPOINTS / real.relative_to(base)
 
 
 def divert(session: Session, path: str | os.PathLike[str]) -> str:
     diverted = _stand_in(session, path)
     diverted.parent.mkdir(parents=True, exist_ok=True)
-    session.note(f"This run's checkpoints go to {session.job.folder / CHECKPOINTS}; yours are untouched.")
+    if not session.settings.precompile:
+        session.note(f"This run's checkpoints go to {session.job.folder / CHECKPOINTS}; yours are untouched.")
     return str(diverted)
 
 

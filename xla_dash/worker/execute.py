@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import ast
 import linecache
-import os
-import pickle
 import pkgutil
 import runpy
 import sys
-import sysconfig
 import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from xla_dash import fairseq_setup
+from xla_dash import fairseq_setup, places
 from xla_dash.errors import XlaDashError
+from xla_dash.launch import parcel
 from xla_dash.launch.job import Job, Shipped
 from xla_dash.record.schema import Failure
 from xla_dash.targets import Program
+from xla_dash.worker.stalls import collective_in
 
 _CELL = "<this cell>"
+_KEPT_CHARACTERS = 10_000
 _PACKAGE = Path(__file__).parents[1]
 _OUR_FRAMES = (
     *(f"{_PACKAGE / room}" for room in ("worker", "launch", "frameworks", "devices")),
     "<frozen runpy",
 )
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
 
 
 def load(job: Job, code_file: int) -> Callable[[], Any]:
@@ -56,9 +55,7 @@ def _load_shipped(shipped: Shipped, job: Job, code_file: int) -> Callable[[], An
     for file, (_, lines) in shipped.sources.items():
         _remember_source(file, lines)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    with os.fdopen(code_file, "rb") as stream:
-        stream.seek(0)
-        function, rest = pickle.load(stream)
+    function, rest = parcel.read(code_file)
     namespace = getattr(function, "__globals__", {})
     # Plain pickle, as in torch.save(model), looks for the notebook's classes there.
     main.__getattr__ = lambda name: _look_up(namespace, name)  # type: ignore[method-assign]
@@ -91,21 +88,22 @@ def run_cell(source: str, namespace: dict[str, Any]) -> Any:
 
 
 def describe_failure(error: BaseException, job: Job, time: float) -> Failure:
-    labels = (
-        {file: label for file, (label, _) in job.code.sources.items()}
-        if isinstance(job.code, Shipped)
-        else {}
-    )
+    words = job.places()
     report = traceback.TracebackException.from_exception(error)
+    place = words.of(places.site_of((frame.filename, frame.lineno or 0) for frame in reversed(report.stack)))
+    in_collective = collective_in((frame.filename, frame.name) for frame in report.stack) is not None
     chain = [report]
     for link in chain:
         chain += [cause for cause in (link.__cause__, link.__context__) if cause]
         link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_OUR_FRAMES)]
         for frame in link.stack:
-            frame.filename = labels.get(frame.filename, frame.filename)
+            frame.filename = words.label(frame.filename)
     text = str(error) if isinstance(error, XlaDashError) else "".join(report.format()).rstrip()
     if isinstance(error, ModuleNotFoundError) and error.name in ("fairseq", "fairseq_cli"):
         text += f"\n{fairseq_setup.NOT_INSTALLED}"
-    own = [frame for frame in report.stack if not frame.filename.startswith(_LIBRARIES)]
-    place = (own[-1].filename, own[-1].lineno) if own else (None, None)
-    return Failure(time, job.redactor()(text[-20_000:]), *place)
+    text = job.redactor()(text)
+    if len(text) > 2 * _KEPT_CHARACTERS:  # XLA puts the cause first, and then pages of allocations.
+        text = f"{text[:_KEPT_CHARACTERS]}\n...\n{text[-_KEPT_CHARACTERS:]}"
+    if place is None:
+        return Failure(time, text)
+    return Failure(time, text, place.file, place.line, place.text, in_collective)

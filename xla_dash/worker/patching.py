@@ -9,12 +9,14 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from packaging.specifiers import SpecifierSet
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 if TYPE_CHECKING:
     from xla_dash.worker.session import Session
@@ -66,7 +68,8 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self.before and name not in self.after:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later)
         spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec
@@ -83,14 +86,42 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         return spec
 
 
+class _Thread(threading.local):
+    patcher: Patcher | None = None
+
+
+_thread = _Thread()
+
+
 class Patcher(contextlib.ExitStack[None]):
     """Makes changes, and undoes them all on `close`."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._has_thread = False
         self._watcher = _ImportWatcher()
         sys.meta_path.insert(0, self._watcher)
         self.callback(sys.meta_path.remove, self._watcher)
+
+    def claim_thread(self) -> None:
+        """On TPU v2 and v3 two replicas share a process. Each must pass through the other's changes."""
+        _thread.patcher, self._has_thread = self, True
+        self.callback(setattr, _thread, "patcher", None)
+
+    def serves_this_thread(self) -> bool:
+        return _thread.patcher is None or _thread.patcher is self or not self._has_thread
+
+    def update_hook(self, hook: Callable[[Any], None], *, after: bool = False) -> None:
+        """Call `hook(optimizer)` around every optimizer's step."""
+        register = register_optimizer_step_post_hook if after else register_optimizer_step_pre_hook
+        self.enter_context(
+            register(lambda optimizer, *_: hook(optimizer) if self.serves_this_thread() else None)
+        )
+
+    def replace_code(self, function: Any, by: Any) -> None:
+        """For a function that others have imported by name."""
+        self.callback(setattr, function, "__code__", function.__code__)
+        function.__code__ = by.__code__
 
     def set(self, owner: object, name: str, value: object) -> None:
         previous = vars(owner).get(name, _ABSENT)
@@ -108,7 +139,9 @@ class Patcher(contextlib.ExitStack[None]):
 
             @functools.wraps(original)
             def replacement(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs)
+                if self.serves_this_thread():
+                    return wrapper(original, *args, **kwargs)
+                return original(*args, **kwargs)
 
             static = isinstance(inspect.getattr_static(owner, name), staticmethod)
             self.set(owner, name, staticmethod(replacement) if static else replacement)

@@ -54,12 +54,7 @@ def narrow_weights(session: Session, _: Any) -> None:
             if parameter.dtype == torch.float32:
                 parameter.data = parameter.data.to(torch.bfloat16)
 
-    @session.patcher.wrap(torch.nn.Module, "to")
-    def move(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        device = torch._C._nn._parse_to(*args, **kwargs)[0]
-        if device is not None and device.type == "xla":
-            narrow(module)
-        return original(module, *args, **kwargs)
+    session.before_move.append(narrow)
 
 
 @patch("no-autocast", "torch", when=lambda session: session.settings.bf16 is False)

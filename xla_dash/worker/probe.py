@@ -6,41 +6,22 @@ compiles and runs it; failing that, where the next step begins.
 
 from __future__ import annotations
 
-import functools
-import math
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import torch
 
 from xla_dash.devices.base import MemoryGauge
-from xla_dash.record.schema import Activity, Compile, Doing, Facts, Steps
+from xla_dash.record.schema import REAL_TOKENS, Activity, Compile, Doing, Facts, Steps
 from xla_dash.worker import batches, xla
 from xla_dash.worker.batches import Batch
-from xla_dash.worker.recorder import PERIOD_SECONDS, Recorder
-from xla_dash.worker.values import HeldValues, Point, Scalar, hold
+from xla_dash.worker.recorder import Recorder, harmless
+from xla_dash.worker.values import HeldValues, Point, Scalar, hold, hold_count
 
-_P = ParamSpec("_P")
 MOST_METRICS = 32
-
-
-def _harmless(method: Callable[Concatenate[Probe, _P], None]) -> Callable[Concatenate[Probe, _P], None]:
-    """A fault in our observing must never end the user's run."""
-
-    @functools.wraps(method)
-    def guarded(probe: Probe, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        try:
-            method(probe, *args, **kwargs)
-        except Exception as error:
-            probe.recorder.note(
-                f"Some figures are missing, and training went on. Please report this fault of xla_dash:"
-                f" {method.__name__} raised {type(error).__name__}: {str(error)[:200]}"
-            )
-
-    return guarded
 
 
 class Probe:
@@ -51,11 +32,14 @@ class Probe:
         self.updates = 0
         self.total_steps: int | None = None
         self.compile_seconds = 0.0
+        self.boundaries = 0
+        # Each is given the step, the shapes of its graph's batch, and whether it compiled.
+        self.after_step: list[Callable[[int, Batch, bool], None]] = []
+        self.keeps_values = True
         self._steps = 0
         self._gauge: MemoryGauge | None = gauge
         self._held = HeldValues()
         self._metrics: set[str] = set()
-        self._next_read = 0.0
         self._optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None
 
         # The step under way.
@@ -63,6 +47,8 @@ class Probe:
         self._batch = self._graph_batch = Batch()
         self._batch_is_fresh = False
         self._counted: list[Batch] = []
+        self._mask: Scalar | None = None
+        self._real_tokens: list[Scalar] = []
         self._losses: list[Scalar] = []
         self._compiled = False
         self._last_backward: Callable[[], torch.Tensor | None] = lambda: None
@@ -73,7 +59,7 @@ class Probe:
         self._rows: list[tuple[float, int | None, int | None, int | None]] = []
         self._announced: Activity | None = None
 
-    @_harmless
+    @harmless
     def model_called(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch | None = None) -> None:
         self._note_compiles()
         training = torch.is_grad_enabled()
@@ -85,17 +71,25 @@ class Probe:
         if not self._batch_is_fresh:
             self._batch = self._graph_batch = batch or batches.describe(args, kwargs)
             self._batch_is_fresh = training
+            mask = batches.attention_mask(args, kwargs) if training else None
+            self._mask = None if mask is None else hold_count(mask)
 
-    @_harmless
+    @harmless
+    def tokens_counted(self, count: Any) -> None:
+        """For a framework that knows how many real tokens its batch has."""
+        self._mask = Scalar(number=count) if isinstance(count, int) else None
+
+    @harmless
     def batch_padded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._graph_batch = batches.describe(args, kwargs)
 
-    @_harmless
+    @harmless
     def backward_called(self, loss: Any) -> None:
         self._end_step()
         self._begun, self.activity = True, "training"
         if self._batch_is_fresh:
             self._counted.append(self._batch)
+            self._real_tokens += [self._mask] if self._mask else []
             self._batch_is_fresh = False
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._losses.append(hold(loss))
@@ -103,14 +97,14 @@ class Probe:
             if self._last_read[0]() is loss:
                 self._losses[-1].number = self._last_read[1]
 
-    @_harmless
+    @harmless
     def value_read(self, tensor: torch.Tensor, value: float) -> None:
         """The target's own `loss.item()`: all that there is to go on in a loop that never syncs."""
         self._last_read = (weakref.ref(tensor), value)
         if self._losses and self._last_backward() is tensor:
             self._losses[-1].number = value
 
-    @_harmless
+    @harmless
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         shares_a_backward = self.updates > self._steps or (self.updates and not self._begun)
         if shares_a_backward and optimizer is not self._optimizer():
@@ -120,13 +114,14 @@ class Probe:
         self.updates += 1
         self._begun, self.activity = True, "training"
 
-    @_harmless
+    @harmless
     def boundary_passed(self) -> None:
+        self.boundaries += 1
         self._end_step()
         self._note_compiles()
         self._batch_is_fresh = self._batch_is_fresh and self.activity == "training"
 
-    @_harmless
+    @harmless
     def log(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             try:
@@ -145,6 +140,8 @@ class Probe:
     def add_point(
         self, name: str, parts: list[Scalar], divisors: list[Scalar] | None = None, scale: float = 1
     ) -> None:
+        if not self.keeps_values:
+            return
         if name not in self._metrics and len(self._metrics) >= MOST_METRICS and name != "loss":
             self.recorder.note(f"Only the first {MOST_METRICS} metrics are recorded.")
             return
@@ -160,24 +157,28 @@ class Probe:
         if self.updates == self._steps:
             return
         self._note_compiles()
-        losses, counted = self._losses, self._counted
+        losses, counted, real_tokens = self._losses, self._counted, self._real_tokens
         with self._lock:
             self._steps, self._begun = self.updates, False
-            self._losses, self._counted, self._batch_is_fresh = [], [], False
-        if losses and "loss" not in self._metrics:
+            self._losses, self._counted, self._real_tokens, self._batch_is_fresh = [], [], [], False
+            compiled, self._compiled = self._compiled, False
+        if losses and "loss" not in self._metrics and self.keeps_values:
             self._held.add("loss", Point(self._steps, losses))
+        if real_tokens:
+            self._held.add(REAL_TOKENS, Point(self._steps, real_tokens))
+        self._held.release_computed()
         samples = sum(batch.samples or 0 for batch in counted) or None
         tokens = sum(batch.tokens or 0 for batch in counted) or None
-        row = (self.recorder.now(), samples, tokens, self._device_bytes())
+        row = (self.recorder.now(), samples, tokens, self._device_bytes(compiled))
         with self._lock:
             self._rows.append(row)
-        if time.monotonic() >= self._next_read:
-            self._next_read = time.monotonic() + PERIOD_SECONDS
-            # Not this step's values: waiting for them would stall the device's pipeline.
-            self.recorder.write(*self._held.collect(before_step=self._steps))
+        if self._steps == 1:
+            self.recorder.write(Facts(weight_bytes=_size(self._weights())))
+        for listener in self.after_step:
+            listener(self._steps, self._graph_batch, compiled)
 
-    def _device_bytes(self) -> int | None:
-        gauge, compiled, self._compiled = self._gauge, self._compiled, False
+    def _device_bytes(self, compiled: bool) -> int | None:
+        gauge = self._gauge
         if gauge is None or not xla.is_started():
             return None
         try:
@@ -190,15 +191,14 @@ class Probe:
             self.recorder.write(Facts(device_limit_bytes=gauge.limit, device_memory_source=gauge.source))
         return used or None
 
+    def _weights(self) -> list[torch.Tensor]:
+        optimizer = self._optimizer()
+        return [weight for group in optimizer.param_groups for weight in group["params"]] if optimizer else []
+
     def _resident_bytes(self) -> int:
         optimizer = self._optimizer()
-        if optimizer is None:
-            return 0
-        tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        tensors += [value for state in optimizer.state.values() for value in state.values()]
-        return sum(
-            t.numel() * t.element_size() for t in tensors if isinstance(t, torch.Tensor) and xla.on_device(t)
-        )
+        states = optimizer.state.values() if optimizer else ()
+        return _size([*self._weights(), *(value for state in states for value in state.values())])
 
     def _note_compiles(self, idle: bool = True) -> None:
         if not self.counters.compile_begun():
@@ -213,30 +213,41 @@ class Probe:
                 self.recorder.write(Compile(when, max(self._current_step(), 1), seconds, during, shapes))
                 self._announced = None
 
-    @_harmless
+    @harmless
     def count_compiles(self) -> None:
         self._note_compiles()
 
-    @_harmless
+    @harmless
     def publish(self) -> None:
-        """Called from the recorder's thread, so it touches no tensor."""
+        """Safe from any thread: it touches no tensor."""
         self._note_compiles(idle=False)
         with self._lock:
             rows, self._rows = self._rows, []
             if rows:
+                totals = self.counters.executions(), self.counters.cache_hits()
                 times, samples, tokens, device_bytes = map(list, zip(*rows, strict=True))
-                self.recorder.write(Steps(times, samples, tokens, device_bytes, self.counters.executions()))
+                self.recorder.write(Steps(times, samples, tokens, device_bytes, *totals))
             activity = "compiling" if self.counters.compile_begun() else self.activity
             if activity != self._announced:
                 self._announced = activity
                 self.recorder.write(Doing(self.recorder.now(), activity))
 
-    @_harmless
+    @harmless
+    def publish_values(self) -> None:
+        """Called from a thread of its own, since reading a value waits for the device."""
+        self.recorder.write(*self._held.collect())
+
+    @harmless
     def finish(self) -> None:
         self._end_step()
         self._note_compiles()
         self.publish()
         xla.wait_for_device()
-        self.recorder.write(
-            *self._held.collect(before_step=math.inf), Facts(executions=self.counters.executions())
-        )
+        self._held.release_computed(last_chance=True)
+        self.publish_values()
+        self.recorder.write(Facts(executions=self.counters.executions()))
+
+
+def _size(values: list[Any]) -> int:
+    tensors = (value for value in values if isinstance(value, torch.Tensor) and xla.on_device(value))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,9 +1,11 @@
-"""Buffers one rank's events, and keeps its file current from a thread of its own."""
+"""Buffers one rank's events, and keeps its file current from threads of its own."""
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from xla_dash.launch.job import Job
 from xla_dash.record.schema import RANK_EVENTS, Event, Note
@@ -11,6 +13,7 @@ from xla_dash.record.writer import EventWriter
 
 PERIOD_SECONDS = 0.25
 _MOST_NOTES = 50
+_LONGEST_NOTE = 1000
 
 
 class Recorder:
@@ -21,13 +24,13 @@ class Recorder:
         self.write = self._writer.write
         self._notes: set[str] = set()
         self._closing = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
 
     def note(self, text: str) -> None:
         """Tell the user something, once."""
         if text not in self._notes and len(self._notes) < _MOST_NOTES:
             self._notes.add(text)
-            self.write(Note(self.redact(text)))
+            self.write(Note(self.redact(text)[:_LONGEST_NOTE]))
 
     def every_period(self, *tasks: Callable[[], None]) -> None:
         """A thread, because the training thread is silent for the whole of a compile."""
@@ -37,14 +40,38 @@ class Recorder:
                 for task in tasks:
                     task()
 
-        self._thread = threading.Thread(target=beat, name="xla_dash recorder", daemon=True)
-        self._thread.start()
+        self._threads.append(threading.Thread(target=beat, name="xla_dash recorder", daemon=True))
+        self._threads[-1].start()
 
     def stop_beating(self) -> None:
         self._closing.set()
-        if self._thread:
-            self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
     def close(self, *last: Event) -> None:
         self.write(*last)
         self._writer.close()
+
+
+class _Observer(Protocol):
+    recorder: Recorder
+
+
+_O = TypeVar("_O", bound=_Observer)
+_P = ParamSpec("_P")
+
+
+def harmless(method: Callable[Concatenate[_O, _P], None]) -> Callable[Concatenate[_O, _P], None]:
+    """A fault in our observing must never end the user's run."""
+
+    @functools.wraps(method)
+    def guarded(observer: _O, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            method(observer, *args, **kwargs)
+        except Exception as error:
+            observer.recorder.note(
+                f"Some figures are missing, and training went on. Please report this fault of xla_dash:"
+                f" {method.__name__} raised {type(error).__name__}: {str(error)[:200]}"
+            )
+
+    return guarded

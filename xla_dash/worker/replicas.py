@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch_xla.core.xla_model as xm
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from xla_dash.errors import XlaDashError
 from xla_dash.worker import xla
@@ -36,7 +35,7 @@ Run with --nprocs 1, or add these lines:
 
 
 def is_replicated(session: Session) -> bool:
-    return session.job.nprocs > 1
+    return session.job.is_replicated
 
 
 @patch("same-initial-weights", "torch", when=is_replicated)
@@ -79,7 +78,7 @@ def require_averaging(session: Session, _: Any) -> None:
             raise XlaDashError(_UNRELATED_COPIES.format(nprocs=session.job.nprocs))
 
     session.before_training_call.append(forget_earlier_collectives)
-    session.patcher.enter_context(register_optimizer_step_pre_hook(check))
+    session.patcher.update_hook(check)
 
 
 PATCHES = [broadcast_weights, require_averaging]

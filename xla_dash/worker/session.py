@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from xla_dash import devices, metrics
+from xla_dash import metrics
 from xla_dash.frameworks import ADAPTERS, PATCHES
 from xla_dash.launch.job import Job, Shipped
 from xla_dash.record.schema import Activity, Event, Patched
 from xla_dash.settings import Settings
 from xla_dash.worker.batches import Batch
 from xla_dash.worker.bucketing.bucketer import Bucketer
+from xla_dash.worker.inquiry import Inquiry
 from xla_dash.worker.patching import Patch, Patcher
 from xla_dash.worker.probe import Probe
 from xla_dash.worker.recorder import Recorder
 from xla_dash.worker.results import TrainedModels
+from xla_dash.worker.stalls import StallWatch
 from xla_dash.worker.stopping import Stopper
 
 
@@ -31,24 +34,33 @@ class Session:
         self.rank = rank
         self.recorder = Recorder(job, rank)
         self.note = self.recorder.note
-        self._gauge = devices.named(job.device).memory_gauge()
+        self._gauge = job.device.memory_gauge()
         self.probe = Probe(self.recorder, self._gauge)
         self.stopper = Stopper(job.folder, job.settings.steps, self.probe)
         self.patcher = Patcher()
+        self.places = job.places()
         self.bucketer = Bucketer(self) if job.settings.bucketing else None
-        self.trained = TrainedModels() if isinstance(job.code, Shipped) and rank == 0 else None
+        self.probe.keeps_values = not job.settings.precompile  # Its graphs return zeros.
+        keeps_result = isinstance(job.code, Shipped) and rank == 0 and not job.settings.precompile
+        self.trained = TrainedModels() if keeps_result else None
         self.before_training_call: list[Callable[[torch.nn.Module], None]] = []
+        self.before_move: list[Callable[[torch.nn.Module], None]] = []
         # True within a model call or a backward pass, whose inner calls are not ours to watch.
         self.inside = False
         # True while bucketing tries the model out on the host.
         self.rehearsing = False
         self._pid = os.getpid()
+        # The one that trains.
+        self.thread = threading.get_ident()
+        self.inquiry: Inquiry = Inquiry(self)
 
     def install(self) -> None:
+        self.patcher.claim_thread()
         if not self.settings.here:
             self._gauge.prepare(self.job.scratch)
             self.stopper.allow_interrupts()
-        self.patcher.set(metrics, "sink", self._log)
+        metrics.sinks.append(self._log)
+        self.patcher.callback(metrics.sinks.remove, self._log)
         if self.bucketer:
             self.bucketer.follow_loaders()
         skipped = os.environ.get("XLA_DASH_SKIP_PATCHES", "").split(",")
@@ -59,14 +71,19 @@ class Session:
         # After the patches, so that the probe sees each call as the target made it.
         for module, adapter in ADAPTERS:
             self.patcher.when_imported(module, functools.partial(self._attach, adapter))
+        self.inquiry.install()
         self.probe.publish()
         self.recorder.every_period(self.probe.publish, self.stopper.poll)
+        self.recorder.every_period(self.probe.publish_values)
+        if self.job.is_replicated:
+            self.recorder.every_period(StallWatch(self).poll)
 
     def uninstall(self) -> None:
         self.stopper.forbid_interrupts()
         self.recorder.stop_beating()
         self.patcher.close()
         self.probe.finish()
+        self.inquiry.finish()
 
     def close(self, *last: Event) -> None:
         self.recorder.close(*last)
@@ -88,22 +105,24 @@ class Session:
             self.note(f"This version of {module.__name__} can only be watched in part: {error}")
 
     @property
-    def in_own_process(self) -> bool:
-        """False in a data loader's worker, which inherits our hooks when it forks."""
-        return os.getpid() == self._pid
+    def is_caller(self) -> bool:
+        """False in a data loader's worker, which inherits our hooks, and in another replica's thread."""
+        return os.getpid() == self._pid and self.patcher.serves_this_thread()
 
     def _log(self, values: dict[str, Any]) -> None:
-        if self.in_own_process and not self.rehearsing:
+        if self.is_caller and not self.rehearsing:
             self.probe.log(values)
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
         before, self.probe.activity = self.probe.activity, activity
+        self.probe.publish()  # At once: memory may run out before the next period.
         try:
             yield
         finally:
             self.probe.count_compiles()
             self.probe.activity = before
+            self.probe.publish()
 
     def call_model(
         self,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_xla._internal import pjrt
 
+from xla_dash.devices import spawners
 from xla_dash.errors import XlaDashError
 from xla_dash.worker.patching import Patcher
 
@@ -18,8 +18,14 @@ Launcher = Callable[[Callable[[int], Any]], None]
 
 
 def _intercept(patcher: Patcher, launch: Launcher) -> None:
-    def spawn(fn: Callable[..., Any], nprocs: Any = None, start_method: str = "", args: Any = ()) -> None:
-        launch(lambda rank: fn(rank, *args))
+    @patcher.wrap(pjrt, "spawn")
+    def spawn(
+        original: Any, fn: Any, nprocs: Any = None, start_method: str = "spawn", args: Any = ()
+    ) -> None:
+        if fn is spawners.run_inherited:  # Our own launch, on a TPU.
+            original(fn, nprocs, start_method, args)
+        else:
+            launch(lambda rank: fn(rank, *args))
 
     def notebook_launcher(
         function: Callable[..., Any],
@@ -32,13 +38,9 @@ def _intercept(patcher: Patcher, launch: Launcher) -> None:
         launch(lambda rank: function(*args))
 
     def replace_launcher(accelerate: ModuleType) -> None:
-        # The code, not the name: a notebook's function holds its own reference to the launcher.
-        real = accelerate.notebook_launcher
         patcher.set(accelerate.launchers, "_xla_dash_launcher", notebook_launcher)
-        patcher.callback(setattr, real, "__code__", real.__code__)
-        real.__code__ = _forward_to_launcher.__code__
+        patcher.replace_code(accelerate.notebook_launcher, by=_forward_to_launcher)
 
-    patcher.set(pjrt, "spawn", spawn)
     patcher.when_imported("accelerate", replace_launcher)
 
 
@@ -46,11 +48,11 @@ def _forward_to_launcher(*args: Any, **kwargs: Any) -> None:
     globals()["_xla_dash_launcher"](*args, **kwargs)
 
 
-def run_inline(patcher: Patcher, rank: int, nprocs: int) -> None:
+def run_inline(patcher: Patcher, rank: int, is_replicated: bool) -> None:
     """In a process that is already a replica, a launch is just a call."""
 
     def launch(function: Callable[[int], Any]) -> None:
-        if nprocs == 1:
+        if not is_replicated:
             pjrt.initialize_singleprocess()
         function(rank)
 
@@ -69,6 +71,7 @@ def redirect(launch: Launcher) -> Iterator[None]:
                 " it. Give it the arguments that make it launch, or run with --nprocs 1."
             )
 
-    with Patcher() as patcher, register_optimizer_step_pre_hook(refuse):
+    with Patcher() as patcher:
+        patcher.update_hook(refuse)
         _intercept(patcher, launch)
         yield

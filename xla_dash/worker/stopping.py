@@ -55,8 +55,10 @@ class Stopper:
                 self._may_interrupt = False
                 raise Stopped
 
-        signal.signal(_INTERRUPT, interrupt)
-        self._may_interrupt = True
+        # torch_xla.launch trains in a thread, which no signal can reach. The supervisor's kill does.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(_INTERRUPT, interrupt)
+            self._may_interrupt = True
 
     def forbid_interrupts(self) -> None:
         self._may_interrupt = False

@@ -20,8 +20,20 @@ _MOST_WAITING = 2048
 class Scalar:
     """A number, or a device tensor that will become one."""
 
-    tensor: torch.Tensor | None = None
+    tensor: Any = None
     number: float | None = None
+    # Set for the target's own mask, whose nonzero elements are counted if it has not changed since.
+    version: int | None = None
+
+    def is_unchanged(self) -> bool:
+        return self.version is None or self.version == self.tensor._version
+
+
+def hold_count(mask: torch.Tensor) -> Scalar | None:
+    """Only for a mask that came from the host. Holding a computed one would make it a graph's output."""
+    if not xla.on_device(mask) or mask.is_inference() or xla.is_spmd() or xla.pending([mask])[0]:
+        return None
+    return Scalar(tensor=mask, version=mask._version)
 
 
 def hold(value: Any) -> Scalar:
@@ -45,6 +57,9 @@ class Point:
     divisors: list[Scalar] = field(default_factory=list)
     scale: float = 1.0
 
+    def unread(self) -> list[Scalar]:
+        return [scalar for scalar in self.parts + self.divisors if scalar.number is None]
+
     def value(self) -> float | None:
         totals = []
         for scalars in (self.parts, self.divisors):
@@ -56,40 +71,38 @@ class Point:
 
 
 class HeldValues:
+    """The training thread adds and releases points. Another thread may collect them."""
+
     def __init__(self) -> None:
         self._waiting: dict[str, deque[Point]] = defaultdict(deque)
+        self._released: deque[tuple[str, Point]] = deque()
 
     def add(self, name: str, point: Point) -> None:
         queue = self._waiting[name]
         if queue and queue[-1].step == point.step:
-            queue[-1] = point
-        else:
+            queue.pop()
+        if queue or point.unread():
             queue.append(point)
+        else:
+            self._released.append((name, point))
 
-    def collect(self, before_step: float) -> list[Values]:
-        """Read what is ready in one transfer. An infinite `before_step` gives up on the rest."""
-        due = [point for queue in self._waiting.values() for point in queue if point.step < before_step]
-        self._read([scalar for point in due for scalar in point.parts + point.divisors])
-        events = []
+    def release_computed(self, last_chance: bool = False) -> None:
         for name, queue in self._waiting.items():
-            steps: list[int] = []
-            values: list[Any] = []
-            while queue and queue[0].step < before_step:
-                value = queue[0].value()
-                if value is not None:
-                    steps.append(queue[0].step)
-                    values.append(value if math.isfinite(value) else str(value))
-                elif len(queue) <= _MOST_WAITING and before_step < math.inf:
+            while queue:
+                if not any(xla.pending([scalar.tensor for scalar in queue[0].unread()])):
+                    self._released.append((name, queue[0]))
+                elif len(queue) <= _MOST_WAITING and not last_chance:
                     break
                 queue.popleft()
-            if steps:
-                events.append(Values(name, steps, values))
-        return events
 
-    @staticmethod
-    def _read(scalars: list[Scalar]) -> None:
-        held = [(s, s.tensor) for s in scalars if s.tensor is not None and s.number is None]
-        waiting = xla.pending([tensor for _, tensor in held])
-        ready = [pair for pair, waits in zip(held, waiting, strict=True) if not waits]
-        for (scalar, _), value in zip(ready, xla.to_host([tensor for _, tensor in ready]), strict=True):
-            scalar.number = float(value.item())
+    def collect(self) -> list[Values]:
+        """Read the released points in one transfer."""
+        points = [self._released.popleft() for _ in range(len(self._released))]
+        unread = [scalar for _, point in points for scalar in point.unread() if scalar.is_unchanged()]
+        for scalar, value in zip(unread, xla.to_host([scalar.tensor for scalar in unread]), strict=True):
+            scalar.number = float((value if scalar.version is None else value.count_nonzero()).item())
+        by_name: dict[str, dict[int, Any]] = defaultdict(dict)
+        for name, point in points:
+            if (number := point.value()) is not None:
+                by_name[name][point.step] = number if math.isfinite(number) else str(number)
+        return [Values(name, list(values), list(values.values())) for name, values in by_name.items()]

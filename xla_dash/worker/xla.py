@@ -15,6 +15,8 @@ _runtime = torch_xla._XLAC
 _counter = _runtime._xla_counter_value
 _SMALL = 2**20
 _uploads = WeakIdKeyDictionary()
+_own_reads = 0
+SCALAR_READ = "aten::_local_scalar_dense"
 
 
 def is_started() -> bool:
@@ -30,8 +32,40 @@ def pending(tensors: list[torch.Tensor]) -> list[bool]:
     return list(_runtime._check_tensor_need_materialization(tensors))
 
 
+def is_spmd() -> bool:
+    """Reading a tensor that SPMD has sharded runs a graph."""
+    return bool(torch_xla.runtime.is_spmd())
+
+
 def to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(_runtime._xla_get_cpu_tensors(tensors))
+    global _own_reads
+    _own_reads += bool(tensors)
+    return list(_runtime._xla_get_cpu_tensors(tensors)) if tensors else []
+
+
+def host_reads() -> int:
+    """Transfers from the device, apart from our own. It costs as much as a hundred counters."""
+    return _metric("TransferFromDeviceTime")[0] - _own_reads
+
+
+def busy_seconds() -> float:
+    """Time spent running graphs. It costs as much as a hundred counters."""
+    return (_metric("ExecuteTime")[1] + _metric("ExecuteReplicatedTime")[1]) / 1e9
+
+
+def graphs_launched() -> tuple[int, int]:
+    """Those that had to be compiled, and those that did not."""
+    return _counter("UncachedCompile") or 0, _counter("CachedCompile") or 0
+
+
+def fallbacks() -> dict[str, int]:
+    """How often each operator ran on the host. SCALAR_READ is among them."""
+    return {name: _counter(name) for name in _runtime._get_executed_fallback_ops()}
+
+
+def _metric(name: str) -> tuple[int, float, Any]:
+    """Its number of samples, their total, and the latest of them."""
+    return _runtime._xla_metric_data(name) or (0, 0.0, ())
 
 
 def remember_uploads(patcher: Patcher) -> None:
@@ -83,15 +117,14 @@ class Counters:
     """Compiles and executions since this object was made."""
 
     def __init__(self) -> None:
-        self._executions_offset = 0
-        self._executions_offset = -self.executions()
+        self._executions_offset = self._hits_offset = 0
+        self._executions_offset, self._hits_offset = -self.executions(), -self.cache_hits()
         self._begun = _counter("UncachedCompile")
-        self._reported = self._compile_samples()[0]
+        self._reported = _metric("CompileTime")[0]
 
-    @staticmethod
-    def _compile_samples() -> tuple[int, Any]:
-        count, _, samples = _runtime._xla_metric_data("CompileTime") or (0, 0, ())
-        return count, samples
+    def cache_hits(self) -> int:
+        """Graphs that came from the persistent cache, in place of a compile."""
+        return self._hits_offset + (_counter("PersistentCacheHit") or 0)
 
     def executions(self) -> int:
         return (
@@ -107,7 +140,7 @@ class Counters:
     def finished_compiles(self, idle: bool) -> list[tuple[float, float]]:
         """New compiles, as (wall time at the end, seconds). `idle` promises that none is under way."""
         begun = _counter("UncachedCompile")
-        count, samples = self._compile_samples()
+        count, _, samples = _metric("CompileTime")
         new, self._reported = count - self._reported, count
         if idle or (begun or 0) - (self._begun or 0) <= new:
             self._begun = begun
@@ -120,11 +153,12 @@ class Counters:
 
         def clear(original: Callable[[], None]) -> None:
             before()
-            executions = self.executions()
+            executions, hits = self.executions(), self.cache_hits()
             original()
             self._executions_offset += executions - self.executions()
+            self._hits_offset += hits - self.cache_hits()
             self._begun = _counter("UncachedCompile")
-            self._reported = self._compile_samples()[0]
+            self._reported = _metric("CompileTime")[0]
 
         patcher.wrap(_runtime, "_clear_xla_counters")(clear)
         patcher.wrap(_runtime, "_clear_xla_metrics")(clear)

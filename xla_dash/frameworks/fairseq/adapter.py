@@ -44,6 +44,7 @@ class _Update:
     def run(self, step: Callable[[], Any], model: torch.nn.Module, sample: Any) -> Any:
         def watched() -> Any:
             self._session.probe.batch_padded((), _inputs(sample))
+            self._session.probe.tokens_counted(sample.get("ntokens") if isinstance(sample, dict) else None)
             return step()
 
         return self._session.call_model(watched, model, (), {}, self.batch)
@@ -148,4 +149,8 @@ def _watch_validation(session: Session, module: Any) -> None:
 ADAPTERS: list[tuple[str, Callable[[Session, Any], None]]] = [
     (TRAINER, _watch_trainer),
     ("fairseq.logging.progress_bar", _watch_validation),
+    (
+        "fairseq.data.iterators",
+        lambda session, m: session.inquiry.loading.time(m.BufferedIterator, "__next__"),
+    ),
 ]

@@ -77,7 +77,7 @@ def restore_memory_keys(session: Session, _: Any) -> None:
 
     @session.patcher.wrap(xm, "get_memory_info")
     def memory(original: Callable[..., dict[str, int]], *args: Any, **kwargs: Any) -> dict[str, float]:
-        if session.job.device == "CPU":  # Its memory is the host's.
+        if session.job.device.name == "CPU":  # Its memory is the host's.
             host = psutil.virtual_memory()
             return {"kb_free": host.available / 1024, "kb_total": host.total / 1024}
         try:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch_xla.runtime as xr
+
 from xla_dash.errors import XlaDashError
 from xla_dash.frameworks.fairseq import preflight
 from xla_dash.frameworks.fairseq.compatibility import VERSIONS
@@ -53,7 +55,7 @@ def _configure(session: Session, cfg: Any) -> None:
         session.note("--tpu was added, which is fairseq's name for any XLA device.")
     _assign(cfg, tpu=True, cpu=False)
     _set_precision(session, cfg)
-    replicas = session.job.nprocs
+    replicas = xr.world_size() if session.job.is_replicated else 1
     if cfg.distributed_training.distributed_world_size != replicas:
         session.note(f"--distributed-world-size was set to {replicas}, to follow nprocs.")
     _assign(cfg, distributed_world_size=replicas, distributed_init_method=None)

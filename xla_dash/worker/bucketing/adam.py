@@ -51,7 +51,9 @@ def _computation(shape: torch.Size) -> Any:
 
 
 def can_update(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(xla.on_device(tensor) and tensor.dtype == torch.float32 for tensor in tensors)
+    return not xla.is_spmd() and all(
+        xla.on_device(tensor) and tensor.dtype == torch.float32 for tensor in tensors
+    )
 
 
 @torch.no_grad()

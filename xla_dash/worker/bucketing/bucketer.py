@@ -180,6 +180,9 @@ class Bucketer:
     def _pad(
         self, function: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any
     ) -> tuple[Any, dict[int, dict[int, int]]] | None:
+        if xla.is_spmd():
+            self._session.note("Bucketing does not pad under SPMD: a padded batch would lose its sharding.")
+            return None
         inputs = Inputs.of(args, kwargs)
         tensors = inputs.tensors
         # An input that carries a gradient is another model's output, and a wanted cache must stay true.

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from xla_dash.worker import xla
 from xla_dash.worker.patching import patch
@@ -28,7 +27,7 @@ def _zero_states(optimizer: torch.optim.Optimizer) -> _States:
     kind = type(optimizer)
     is_fairseq = (kind.__module__, kind.__name__) == ("fairseq.optim.adam", "Adam")
     states: _States = {}
-    if optimizer.state or not (is_fairseq or kind in (torch.optim.Adam, torch.optim.AdamW)):
+    if optimizer.state or xla.is_spmd() or not (is_fairseq or kind in (torch.optim.Adam, torch.optim.AdamW)):
         return states
     for group in optimizer.param_groups:
         moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
@@ -56,7 +55,7 @@ def create_adam_state_early(session: Session, _: Any) -> None:
         for optimizer in [optimizer for optimizer, states in fresh.items() if states is None]:
             fresh[optimizer] = _zero_states(optimizer)
 
-    def adopt(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def adopt(optimizer: torch.optim.Optimizer) -> None:
         states = fresh.pop(optimizer, None)
         if not optimizer.state:
             # Only weights with a gradient get a state, as in Adam itself.
@@ -64,10 +63,12 @@ def create_adam_state_early(session: Session, _: Any) -> None:
             optimizer.state.update({weight: state for weight, state in ready if weight.grad is not None})
 
     session.before_training_call.append(prepare)
-    session.patcher.enter_context(register_optimizer_step_pre_hook(adopt))
+    session.patcher.update_hook(adopt)
 
 
-@patch("lone-rendezvous", "torch", when=lambda session: is_bucketing(session) and session.job.nprocs == 1)
+@patch(
+    "lone-rendezvous", "torch", when=lambda session: is_bucketing(session) and not session.job.is_replicated
+)
 def meet_nobody(session: Session, _: Any) -> None:
     """A rendezvous compiles graphs for each size of payload, even with no other replica to meet."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -27,6 +28,9 @@ class Surroundings(Protocol):
     """What a planner needs of its run."""
 
     given_edges: tuple[int, ...]
+    least_compile_seconds: float
+    # Precompiling: each bucket is wanted soon, and nothing can be timed.
+    visits_all: bool
 
     def clocks(self) -> Clocks: ...
 
@@ -41,6 +45,8 @@ class InSession:
     def __init__(self, session: Session, training: bool) -> None:
         self._session, self._training = session, training
         self.given_edges = session.settings.buckets
+        self.least_compile_seconds = session.job.device.least_compile_seconds
+        self.visits_all = session.settings.precompile
 
     def clocks(self) -> Clocks:
         return Clocks(time.perf_counter(), time.thread_time(), self._session.probe.compile_seconds)
@@ -53,12 +59,14 @@ class InSession:
         return (total - probe.updates) * max(1.0, calls_so_far / max(probe.updates, 1))
 
     def agree(self, buckets: list[Sizes]) -> list[Sizes]:
-        """Every rank follows rank 0's plan. It travels by file, since a collective would be a graph."""
+        """A host's ranks follow its first one's plan. It travels by file: a collective would be a graph."""
+        import torch_xla.runtime as xr
+
         job = self._session.job
         if job.nprocs == 1:
             return buckets
         path = job.scratch / f"buckets-{self._training}-{len(buckets[0])}.json"
-        if self._session.rank == 0:
+        if xr.local_ordinal() == 0:
             path.with_suffix(".new").write_bytes(msgspec.json.encode(buckets))
             path.with_suffix(".new").rename(path)
             return buckets
@@ -84,42 +92,55 @@ class Planner:
         self._seen: Counter[Sizes] = Counter()
         self._used: Counter[Sizes] = Counter()
         self._planned: list[Sizes] = []
-        self._calls = 0
+        self._most_rows: dict[int, int] = {}
+        self._largest = self._calls = 0
         self._revise_at = _FIRST_REVISION
 
     def expect(self, batches: Iterable[Sizes], calls: int) -> None:
         """A sample of the batches to come, and at least how many there will be."""
         self._forecast, self._forecast_calls = Counter(batches), calls
+        for sizes in self._forecast:
+            self._learn(sizes)
         if self._forecast:
             # Until something has been measured: as few buckets as will do, and of those the smallest.
             self._planned = cheapest(self._forecast, 1, (), 1e18, math.prod)
 
     def propose(self, sizes: Sizes, free: tuple[bool, ...]) -> Sizes:
         """Edges for a batch. Axes that are not `free` keep their size."""
-        if self._calls >= self._revise_at:
+        if self._calls >= self._revise_at and not self._run.visits_all:
             self._revise()
         given = [edge for edge in self._run.given_edges if edge >= max(sizes[1:], default=0)]
         if given:
-            rows = self._rows_for(sizes, free, given[0])
-            return _where(
-                free, (rows, *(min(e for e in self._run.given_edges if e >= n) for n in sizes[1:])), sizes
+            options = ([edge for edge in self._run.given_edges if edge >= size] for size in sizes[1:])
+            lengths = itertools.islice(itertools.product(*options), None if self._run.visits_all else 1)
+            return self._pick(
+                [_where(free, (self._rows_for(sizes, free, max(e, default=0)), *e), sizes) for e in lengths]
             )
         # A plan made for all axes still serves where one of them turns out not to be free.
         candidates = [*self._used, *(_where(free, bucket, sizes) for bucket in self._planned)]
         fitting = [b for b in candidates if covers(b, sizes) and _where(free, b, sizes) == b]
-        return min(fitting, key=math.prod) if fitting else self._unplanned(sizes, free)
+        return self._pick(fitting) if fitting else self._unplanned(sizes, free)
+
+    def _pick(self, fitting: list[Sizes]) -> Sizes:
+        # Twice each when precompiling, since a run's first step has a graph of its own.
+        return min(fitting, key=lambda b: (self._run.visits_all and self._used[b] >= 2, math.prod(b)))
 
     def accept(self, sizes: Sizes, edges: Sizes) -> None:
         """The batch of `sizes` is about to run, padded to `edges`."""
         self._costs.bucket_used(edges, edges not in self._used, self._run.clocks())
         self._seen[sizes] += 1
+        self._learn(sizes)
         self._used[edges] += 1
         self._calls += 1
 
+    def _learn(self, sizes: Sizes) -> None:
+        length = max(sizes[1:], default=0)
+        self._most_rows[length] = max(self._most_rows.get(length, 0), sizes[0])
+        self._largest = max(self._largest, math.prod(sizes))
+
     def _rows_for(self, sizes: Sizes, free: tuple[bool, ...], edge: int) -> int:
-        alike = [other[0] for other in (*self._forecast, *self._seen) if max(other[1:], default=0) <= edge]
-        most = max([sizes[0], *alike])
-        largest = max(map(math.prod, (sizes, *self._forecast, *self._seen)))
+        most = max([sizes[0], *(rows for length, rows in self._most_rows.items() if length <= edge)])
+        largest = max(math.prod(sizes), self._largest)
         return most if free[0] and most * edge <= MOST_GROWTH * largest else sizes[0]
 
     def _unplanned(self, sizes: Sizes, free: tuple[bool, ...]) -> Sizes:
@@ -144,7 +165,13 @@ class Planner:
             if not self._forecast:
                 left = min(left, 8 * self._calls)  # A few batches say little about thousands.
             self._planned = self._run.agree(
-                cheapest(mix, left, self._used, _CAUTION * compile_seconds, curve)
+                cheapest(
+                    mix,
+                    left,
+                    self._used,
+                    _CAUTION * max(compile_seconds, self._run.least_compile_seconds),
+                    curve,
+                )
             )
         self.publish()
 
