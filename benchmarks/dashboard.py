@@ -50,7 +50,7 @@ class Recording:
         )
         folder.write_manifest(self.path, manifest)
         self._rank = EventWriter(self.path / schema.RANK_EVENTS.format(0), 0)
-        self._host = EventWriter(self.path / schema.HOST_EVENTS, 0)
+        self._host = EventWriter(self.path / schema.HOST_EVENTS.format(""), 0)
         self._rank.write(schema.Doing(0, "training"), schema.Compile(0.001, 1, 1.0, "training"))
         self._steps, self._spike = 0, steps // 3
         for _ in range(steps // STEPS_A_LINE):

@@ -23,7 +23,7 @@ from xla_dash import figures
 HERE = Path(__file__).parent.absolute()
 MAX_TOKENS = 512
 # The stock arm is cut off here, and reported as a lower bound.
-STOCK_CUTOFF = 12
+STOCK_CUTOFF = 10.5
 FAIRSEQ = (
     "--arch transformer --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 64 --decoder-embed-dim 64"
     " --encoder-ffn-embed-dim 256 --decoder-ffn-embed-dim 256 --encoder-attention-heads 2"

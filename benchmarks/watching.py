@@ -60,10 +60,10 @@ def overhead(layers: int, count: int) -> None:
     import torch_xla.core.xla_model as xm
     from torch.utils.tensorboard import SummaryWriter
 
-    from xla_dash.launch.memory import Sampler
+    from xla_dash.launch.sampler import Sampler
 
     # In an ordinary run another process samples host RAM, at 3% of a core at most.
-    Sampler.sample_if_due = lambda *_: None
+    Sampler.poll = lambda *_: None
     step, writer = make_step(layers), SummaryWriter("tensorboard")
 
     def scalars(loss):

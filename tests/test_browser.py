@@ -71,8 +71,8 @@ def test_tune_sets_the_toggles(lab):
     expect(lab.page.locator(".xd-messages")).to_contain_text("Recommended: ")
     advice = lab.page.locator(".xd-note").first.text_content().splitlines()[-1]
     for toggle in ("bucketing", "bf16"):
-        expect(lab.page.get_by_label(toggle)).to_be_checked(checked=toggle in advice)
-    lab.page.get_by_label("bucketing").check()
+        expect(lab.page.get_by_label(toggle, exact=True)).to_be_checked(checked=toggle in advice)
+    lab.page.get_by_label("bucketing", exact=True).check()
     lab.run_again()
     expect(lab.page.locator(".xd-plan .xd-edge").first).to_be_visible()
     expect(lab.button("Run")).to_be_enabled()

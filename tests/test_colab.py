@@ -14,7 +14,8 @@ import threading, ipykernel, ipywidgets, plotly, IPython
 session = get_ipython().kernel.session
 def send(stream, message, *args, send=session.send, **kwargs):
     kind = message if isinstance(message, str) else message["msg_type"]
-    if threading.current_thread() is threading.main_thread() or kind not in ("comm_msg", "update_display_data"):
+    is_update = kind in ("comm_msg", "update_display_data")
+    if threading.current_thread() is threading.main_thread() or not is_update:
         return send(stream, message, *args, **kwargs)
 session.send = send
 print(*(module.__version__ for module in (ipykernel, ipywidgets, plotly, IPython)))

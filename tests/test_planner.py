@@ -4,14 +4,17 @@ import itertools
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from xla_dash.devices.cpu import Cpu
+from xla_dash.settings import Settings
 from xla_dash.worker.bucketing.costs import Clocks
 from xla_dash.worker.bucketing.plan import MOST_GROWTH, cheapest, covers, next_edge
-from xla_dash.worker.bucketing.planner import Planner
+from xla_dash.worker.bucketing.planner import InSession, Planner
 
 
 class Device:
@@ -126,3 +129,13 @@ def test_a_forecast_never_runs_the_users_code():
     assert batch_sizes(loader(table.with_transform(Augmenting().__getitem__)), (4, 20)) == []
     assert max(batch_sizes(loader(torch.utils.data.Subset(rows, [0, 19])), (4, 20))) == (4, 20)
     assert batch_sizes(loader(rows), (4, 128)) == batch_sizes(loader(Augmenting()), (4, 20)) == []
+
+
+def test_a_hosts_ranks_follow_the_first_ones_plan(tmp_path, monkeypatch):
+    def agree(rank, buckets):
+        monkeypatch.setattr("torch_xla.runtime.local_ordinal", lambda: rank)
+        job = SimpleNamespace(nprocs=2, scratch=tmp_path, device=Cpu({}))
+        return InSession(SimpleNamespace(job=job, settings=Settings()), training=True).agree(buckets)
+
+    assert agree(1, [(8, 16)]) == []
+    assert agree(0, [(8, 32), (8, 64)]) == agree(1, [(8, 16)]) == [(8, 32), (8, 64)]
