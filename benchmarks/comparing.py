@@ -46,7 +46,5 @@ if __name__ == "__main__":
             same, baseline, slow = (xla_dash.run(train, args=[planted]) for planted in (0, 0, 0.25))
             for name, run in zip(flagged, (same, slow), strict=True):
                 flagged[name] += is_flagged(baseline, run)
-                print(
-                    f"{name}: {xla_dash.compare(baseline, run).contrasts[0].steady.describe('faster', 'slower')}"
-                )
+                print(name, xla_dash.compare(baseline, run).contrasts[0].steady.describe("faster", "slower"))
     print(", ".join(f"{name}: {count} of {ROUNDS} flagged" for name, count in flagged.items()))

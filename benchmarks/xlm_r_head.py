@@ -1,4 +1,4 @@
-"""Loads XLM-R, moves it to the device and trains its head, so that the device holds little but the weights."""
+"""Loads XLM-R, moves it to the device and trains its head, so the device holds little but its weights."""
 
 import argparse
 import multiprocessing

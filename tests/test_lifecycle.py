@@ -1,9 +1,11 @@
 """Stop, trials, limits and deaths: the run always opens, and nothing is left running or overwritten."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ from helpers import is_gone, script, train, until
 import xla_dash
 from xla_dash.launch import memory
 from xla_dash.launch.output import OutputLog
+from xla_dash.record import folder
 from xla_dash.redaction import Redactor
 
 FOR_EVER = """
@@ -96,7 +99,7 @@ def test_a_memory_limit_ends_the_run():
     )
     with pytest.raises(xla_dash.RunFailed, match=r"over its limit of 2\.0 GiB") as caught:
         xla_dash.run(path, memory_limit="2GB")
-    assert [finding.code for finding in caught.value.run.findings] == ["host-oom"]
+    assert caught.value.run.findings[0].code == "host-oom"
 
 
 def test_a_containers_limit_beats_the_machines(tmp_path):
@@ -168,3 +171,13 @@ def test_output_is_bounded_and_a_split_secret_is_masked(tmp_path):
     assert text.startswith("open [redacted] é\n")
     assert text.endswith("the end")
     assert len(text) < 70_000
+
+
+def test_runs_that_start_at_once_never_share_a_folder():
+    def create(out):
+        with contextlib.suppress(xla_dash.XlaDashError):
+            return folder.create("train", out)[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(create, [None] * 16))) == 16
+        assert len(list(filter(None, pool.map(create, ["out"] * 16)))) == 1

@@ -202,7 +202,7 @@ def test_bad_requests_name_the_cause_and_leave_nothing_behind(target, options, m
     ],
 )
 def test_absent_or_mismatched_torch_xla(versions, message, monkeypatch):
-    monkeypatch.setattr(start, "_installed_versions", lambda: versions)
+    monkeypatch.setattr(start.provenance, "installed_versions", lambda: versions)
     with pytest.raises(XlaDashError, match=message):
         xla_dash.run(script(""))
 

@@ -150,3 +150,18 @@ def test_what_was_never_measured_is_null():
     summary = xla_dash.run(script("print('no training')", prelude="")).summary
     assert summary["steps"] == 0
     assert summary["peak_device_bytes"] is summary["final_loss"] is summary["global_batch_size"] is None
+
+
+def test_the_targets_own_tensorboard_log_is_written():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = xla_dash.run(
+        script("""
+        from torch.utils.tensorboard import SummaryWriter
+        with SummaryWriter("board") as writer:
+            for number in range(3): writer.add_scalar("loss", step(), number)
+        """)
+    )
+    assert [event.value for event in EventAccumulator("board").Reload().Scalars("loss")] == run.summary[
+        "loss"
+    ]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from xla_dash.comparison import compare
     from xla_dash.stored import Run, load, runs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Run", "RunFailed", "XlaDashError", "compare", "load", "log", "run", "runs", "watch"]
 
 # Loaded on first use, so that a training script that only calls `log` imports next to nothing.

@@ -23,7 +23,7 @@ _SIGNS = {
         "Attempting to reserve",
         "Failed to alloc DEVICE memory",
     ),
-    "allocation-failed": ("DefaultCPUAllocator: can't allocate memory", "MemoryError", "std::bad_alloc"),
+    "allocation-failed": ("DefaultCPUAllocator: can't allocate memory", "std::bad_alloc"),
 }
 _KINDS = {words: kind for kind, spellings in _SIGNS.items() for words in spellings}
 _ANY = re.compile("|".join(map(re.escape, _KINDS)))

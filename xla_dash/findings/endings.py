@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,15 +65,14 @@ _CRASHES = {
 }
 # XLA's CPU device keeps hundreds of memory mappings a graph, and Linux allows 65,530.
 _MANY_GRAPHS = 100
+_RECENT_SECONDS = 120
 
 
 def find_cause_of_end(record: Record) -> Iterator[Finding]:
     end, failure = record.end, record.failure
     if end is None or end.status not in ("failed", "killed"):
         return
-    seen = {sign.kind: sign.text for sign in record.signs}
-    if failure:
-        seen |= dict(signs.found_in(failure.text))
+    seen, said = _vendors_words(record, end), _error_line(failure.text) if failure else str(end.reason)
     place = end.place
     if failure and failure.file and failure.line and not end.signal:
         place = Place(failure.file, failure.line, failure.source)
@@ -81,13 +81,10 @@ def find_cause_of_end(record: Record) -> Iterator[Finding]:
     def finding(code: str, message: str, fix: str, **more: Any) -> Finding:
         return Finding.at(place, code, message, fix, step=step, **more)
 
-    # A target may have caught an earlier error and gone on, so the error that ended it must be the vendor's.
-    is_vendors = not failure or any(signs.found_in(failure.text)) or "RuntimeError" in failure.text
-    seen = seen if is_vendors else {}
     if kind := next((kind for kind in _COMPILER_ERRORS if kind in seen), None):
         what, fix = _COMPILER_ERRORS[kind]
         yield finding("compiler-error", f"{what}: {seen[kind]}", fix)
-    elif end.out_of_memory or "allocation-failed" in seen:
+    elif end.out_of_memory or "allocation-failed" in seen or re.match(r"(numpy\S*)?MemoryError", said):
         yield _host_oom(record, end, place, step)
     elif kind := next((kind for kind in _DEVICE_OOM if kind in seen), None):
         toggles = {} if record.manifest.settings.bf16 else {"bf16": True}
@@ -102,8 +99,18 @@ def find_cause_of_end(record: Record) -> Iterator[Finding]:
             "killed", f"{first}{calm}", "Look for what ended it, such as a time limit, a restart or `kill`."
         )
     elif not any(find_rank_hang(record)):
-        said = _error_line(failure.text) if failure else str(end.reason)
         yield finding("exception", f"{_who(record)}{said}", "The traceback or the output has the details.")
+
+
+def _vendors_words(record: Record, end: End) -> dict[str, str]:
+    """By kind of sign. A target may have caught an earlier error and gone on, so only the last ones count."""
+    failure = record.failure
+    raised = dict(signs.found_in(failure.text)) if failure else {}
+    if end.signal == "SIGKILL" or (
+        failure and not end.signal and not raised and "RuntimeError" not in failure.text
+    ):
+        return {}
+    return {sign.kind: sign.text for sign in record.signs if sign.time > end.time - _RECENT_SECONDS} | raised
 
 
 def _error_line(text: str) -> str:

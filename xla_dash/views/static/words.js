@@ -71,7 +71,7 @@ function drawMenu({ path, name }, send, close) {
   const field = Object.assign(element("input"), { value: name, ariaLabel: "Name" });
   const act = (action) => () => (send({ action, path, name: field.value }), close());
   const remove = button("Delete", () => {
-    remove.textContent = "Delete it for good, with its weights and trial checkpoints";
+    remove.textContent = "Delete it for good, with the weights and checkpoints in its folder";
     remove.onclick = act("delete");
   });
   field.onkeydown = (event) => void (event.key === "Enter" && act("rename")());
