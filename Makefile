@@ -17,7 +17,7 @@ test: lint browser $(TRANSFORMERS_4) $(COLAB)
 	$(BIN)/python $(PYTEST)
 
 test-faults: $(VENV)/installed
-	FAULT_ROUNDS=200 $(BIN)/pytest tests/test_faults.py
+	FAULT_ROUNDS=200 STOP_CYCLES=50 $(BIN)/pytest tests/test_faults.py tests/test_endings.py
 
 # The core tests on Kaggle's torch-xla, and on Colab's Python. Needs python3.13 with a shared libpython.
 test-versions: $(VENV)/kaggle $(VENV)/python-3.13

@@ -1,5 +1,6 @@
 """Each abnormal end, and each hang, is explained."""
 
+import os
 import time
 from pathlib import Path
 
@@ -144,7 +145,8 @@ def test_an_oversized_line_is_skipped():
     assert (reopened.steps, reopened.notes) == (1, ["1 damaged line of this run could not be read."])
 
 
-def test_fifty_runs_and_stops_leak_nothing():
+def test_runs_and_stops_leak_nothing():
+    """`make test-faults` makes it fifty."""
     path, this = script("while True: step()"), psutil.Process()
 
     def cycle():
@@ -160,7 +162,7 @@ def test_fifty_runs_and_stops_leak_nothing():
 
     cycle()
     counts, resident = held()
-    for _ in range(50):
+    for _ in range(int(os.environ.get("STOP_CYCLES", "8"))):
         cycle()
     counts_after, resident_after = held()
     assert all(after <= before for after, before in zip(counts_after, counts, strict=True))

@@ -109,3 +109,21 @@ def test_notebook_launcher_obeys_nprocs():
         notebook_launcher(lambda word: print(f"{word} {Accelerator().num_processes}"), ("replicas",), 8)
         """
     assert xla_dash.run(script(from_script, prelude=""), nprocs=2).output.count("replicas 2") == 2
+
+
+def test_a_large_weight_is_broadcast_only_where_replicas_differ():
+    path = script("""
+        import torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+        model = torch.nn.Sequential(torch.nn.Embedding(5000, 64), torch.nn.Linear(64, 4096, bias=False))
+        model[0].weight.data[-1] += 1e-4 * xr.global_ordinal()
+        broadcast = xm.collective_broadcast
+        xm.collective_broadcast = lambda sent: (print("SENT", list(map(len, sent))), broadcast(sent))
+        model.to(device)(torch.tensor([1]).to(device))
+        print("LAST", model[0].weight.cpu()[-1, 0].item())
+        """)
+    lines = [
+        line for line in xla_dash.run(path, nprocs=2).output.splitlines() if line[:4] in ("SENT", "LAST")
+    ]
+    assert len(lines) == 4
+    assert [line for line in sorted(set(lines)) if "LAST" not in line] == ["SENT [5000]"]
+    assert len(set(lines)) == 2

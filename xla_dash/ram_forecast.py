@@ -52,8 +52,9 @@ def forecast(record: Record, settings: Settings) -> Forecast | None:
     if peak is None or record.end is None:
         return None
     before, after = _replicas(earlier), _replicas(settings)
-    start = record.ram.before_target
-    shared = float(start.bytes + max(0, fullest.files - start.files)) if start and fullest else 0.0
+    moments = np.array([rank.began, rank.time.array[-1] if rank.steps else record.seconds])
+    files_added = max(0, float(np.diff(record.ram.at(moments, record.ram.files))[0]))
+    shared = float(record.ram.at(moments)[0]) + files_added if rank.began else 0.0
     together = max((record.ram.by_phase.get(phase, 0) for phase in _TOGETHER), default=0) or peak
     shared = min(shared, together)
     each = new_each = (together - shared) / before

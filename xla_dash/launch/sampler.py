@@ -33,6 +33,10 @@ class _Pages(NamedTuple):
     resident: int = 0
     private: int = 0
 
+    @property
+    def files(self) -> int:
+        return self.resident - self.private
+
 
 def _pages(pid: int) -> _Pages:
     with contextlib.suppress(OSError):
@@ -44,14 +48,21 @@ def _pages(pid: int) -> _Pages:
 class _Holder:
     def __init__(self, process: psutil.Process, name: str) -> None:
         self.process, self.name = process, name
-        self.pages = _pages(process.pid)
-        self._offset = process.memory_full_info().pss - self.pages.private
+        self.pages, self._pss, after = (
+            _pages(process.pid),
+            process.memory_full_info().pss,
+            _pages(process.pid),
+        )
+        # It may grow while we measure. Counting that twice could end a run that is within its limit.
+        self._private = max(self.pages.private, after.private)
+        self._files = max(self.pages.files, after.files)
 
     def poll(self) -> tuple[int, int]:
         """What it holds now, and the most that it has held since the last poll."""
         before, now = self.pages, _pages(self.process.pid)
         self.pages = now
-        held = max(0, self._offset + now.private) if now.resident else 0
+        change = now.private - self._private + min(0, now.files - self._files)
+        held = max(0, self._pss + change) if now.resident else 0
         return held, held + (now.high_water - now.resident if now.high_water > before.high_water else 0)
 
 
@@ -132,9 +143,8 @@ class Sampler:
         self._written = holders.total() - holders[KERNEL]
         if not self._written:
             return
-        sample = HostMemory(self._writer.now(), self._written)
-        if self._written > self.peak:  # Only the fullest moment's split is shown.
-            own = [holder.pages for holder, _ in sizes if holder.name != KERNEL]
-            sample.holders, sample.files = dict(+holders), max(p.resident - p.private for p in own)
-            self.peak = self._written
-        self._writer.write(sample)
+        files = max(holder.pages.files for holder, _ in sizes if holder.name != KERNEL)
+        # Only the fullest moment's split is shown.
+        split = dict(+holders) if self._written > self.peak else {}
+        self.peak = max(self.peak, self._written)
+        self._writer.write(HostMemory(self._writer.now(), self._written, split, files))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xla_dash.record.columns import Floats, Series
+from xla_dash.record.columns import Column, Floats, Series
 from xla_dash.record.part import Part
 from xla_dash.record.rank import Rank
 from xla_dash.record.schema import ACTIVITIES, Activity, HostMemory
@@ -27,14 +27,14 @@ class Ram:
         self.bytes = Series()
         # The fullest of the samples that say who held what.
         self.fullest: HostMemory | None = None
-        # The last of them from before the target began.
-        self.before_target: HostMemory | None = None
+        # Of each sample, the mapped files. Replicas share those.
+        self.files = Column()
         self.by_phase: dict[Activity, int] = {}
         self._phased = 0
         self._by_part: dict[Part, int] = {}
         self._by_host: Counter[str] = Counter()
 
-    def add(self, parts: Sequence[Part], began: float) -> None:
+    def add(self, parts: Sequence[Part]) -> None:
         samples = sorted(((s, part) for part in parts for s in part.take_samples()), key=lambda s: s[0].time)
         latest = float(self.bytes.x.array[-1]) if len(self.bytes) else 0.0
         totals = []
@@ -45,7 +45,7 @@ class Ram:
             totals.append(max(self._by_host.values()))
             if sample.holders and sample.bytes >= (self.fullest.bytes if self.fullest else 0):
                 self.fullest = sample
-                self.before_target = sample if sample.time <= began else self.before_target
+        self.files.extend([sample.files for sample, _ in samples])
         self.bytes.extend([max(latest, sample.time) for sample, _ in samples], totals)
 
     def assign_phases(self, ranks: Sequence[Rank], until: float) -> None:
@@ -55,7 +55,9 @@ class Ram:
         for phase, size in zip(phases_at(ranks, times) if len(times) else (), sizes.tolist(), strict=True):
             self.by_phase[phase] = max(self.by_phase.get(phase, 0), int(size))
 
-    def at(self, times: Floats) -> Floats:
+    def at(self, times: Floats, column: Column | None = None) -> Floats:
         """The last sample before each of `times`."""
-        sizes: Floats = self.bytes.y.array.take(np.searchsorted(self.bytes.x.array, times) - 1, mode="clip")
+        sizes: Floats = (column or self.bytes.y).array.take(
+            np.searchsorted(self.bytes.x.array, times) - 1, mode="clip"
+        )
         return sizes

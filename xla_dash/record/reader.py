@@ -76,7 +76,7 @@ class Record:
         over = [part for part in parts if part.refresh(now, _SILENCE_SECONDS)]
         for rank in self.ranks:
             rank.refresh(self._was_cached)
-        self.ram.add(parts, self.ranks[0].began or math.inf)
+        self.ram.add(parts)
         end = self._ending(over, now)
         self.ram.assign_phases(self.ranks, until=math.inf if end else now - 1)
         if self.loss is not self.ranks[0].values["loss"]:

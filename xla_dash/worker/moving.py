@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from xla_dash.worker import xla
 from xla_dash.worker.patching import patch
 
 if TYPE_CHECKING:
@@ -34,7 +33,9 @@ def watch_moves(session: Session, _: Any) -> None:
         with session.doing("moving"):
             for callback in session.before_move:
                 callback(module)
-            return original(module, *args, **kwargs)
+            moved = original(module, *args, **kwargs)
+            _release_freed_memory()
+            return moved
 
 
 def _leaves_host(module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
@@ -44,7 +45,7 @@ def _leaves_host(module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
     )
 
 
-def release_freed_memory() -> None:
+def _release_freed_memory() -> None:
     """glibc keeps freed blocks for later, where no other replica can use them."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -117,8 +118,7 @@ def take_turns(session: Session, _: Any) -> None:
             return original(module, *args, **kwargs)
         with turn.using():
             moved = original(module, *args, **kwargs)
-            xla.wait_for_device()
-            release_freed_memory()
+            _release_freed_memory()
         turn.end()
         return moved
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # Set by torch-xla's FSDP and by Neuron's tensor parallelism on weights that differ by rank on purpose.
 _SHARD_MARKS = ("_is_sharded", "tensor_model_parallel")
 
+_LARGE = 2**18
+
 _UNRELATED_COPIES = """\
 With --nprocs {nprocs}, this loop would train {nprocs} unrelated copies: it never averages their gradients.
 Run with --nprocs 1, or add these lines:
@@ -38,6 +40,21 @@ def is_replicated(session: Session) -> bool:
     return session.job.is_replicated
 
 
+@torch.no_grad()
+def _unequal(weights: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
+    """A broadcast needs room for a second copy, which a large pretrained weight can do without."""
+    large = [weight for weight in weights if weight.numel() >= _LARGE and weight.dim() == 2]
+    if not large:
+        return weights
+    xla.compute_everything()
+    # A sum for each row: in one over all, a few new rows of an embedding would be rounded away.
+    sums = [weight.sum(-1, dtype=torch.float32).flatten() for weight in large]
+    by_rank = xm.all_gather(torch.cat(sums).unsqueeze(0)).cpu()
+    agrees = [bool(rows.all()) for rows in (by_rank == by_rank[0]).all(0).split([len(s) for s in sums])]
+    equal = {id(weight) for weight, is_equal in zip(large, agrees, strict=True) if is_equal}
+    return [weight for weight in weights if id(weight) not in equal]
+
+
 @patch("same-initial-weights", "torch", when=is_replicated)
 def broadcast_weights(session: Session, _: Any) -> None:
     """Replicas start from rank 0's weights. torch-xla leaves each with its own random ones."""
@@ -48,8 +65,9 @@ def broadcast_weights(session: Session, _: Any) -> None:
             return  # Evaluation may happen on one rank alone, where a collective would hang.
         aligned.update(model.modules())
         weights = [parameter for parameter in model.parameters() if xla.on_device(parameter)]
-        if weights and not any(getattr(weight, mark, False) for weight in weights for mark in _SHARD_MARKS):
-            xm.collective_broadcast(weights)
+        is_sharded = any(getattr(weight, mark, False) for weight in weights for mark in _SHARD_MARKS)
+        if not is_sharded and (unequal := _unequal(weights)):
+            xm.collective_broadcast(unequal)
             xla.compute_everything()
 
     session.before_training_call.append(align)
