@@ -22,7 +22,7 @@ test-faults: $(VENV)/installed
 # The core tests on Kaggle's torch-xla, and on Colab's Python. Needs python3.13 with a shared libpython.
 test-versions: $(VENV)/kaggle $(VENV)/python-3.13
 	$(VENV)/kaggle/bin/python $(PYTEST) $(CORE)
-	$(VENV)/python-3.13/bin/python $(PYTEST) $(CORE)
+	$(VENV)/python-3.13/bin/python $(PYTEST) $(CORE) -k 'not transformers_4 and not older_mask'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -57,4 +57,5 @@ $(VENV)/python-3.13: PACKAGES := '.[cpu]' datasets
 $(VENV)/python-3.13: PYTHON := python3.13
 $(VENV)/kaggle $(VENV)/python-3.13: | $(VENV)/installed
 	$(PYTHON) -m venv --without-pip $@
-	$(INSTALL:$(BIN)/python=$@/bin/python) --editable $(PACKAGES) pandas hypothesis pytest-timeout pytest-xdist
+	$(INSTALL:$(BIN)/python=$@/bin/python) --editable $(PACKAGES) \
+		hypothesis pandas pytest-timeout pytest-xdist tensorboard

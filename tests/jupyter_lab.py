@@ -75,7 +75,9 @@ class Lab:
     def points(self):
         """For each panel, how many points each of its lines has."""
         found = {}
-        for panel, count in self.plot("plot.data.map(line => [line.meta[1], line.y.length])") or []:
+        for panel, count in (
+            self.plot("plot.data.filter(line => line.meta).map(line => [line.meta[1], line.y.length])") or []
+        ):
             found.setdefault(panel, []).append(count)
         return found
 

@@ -35,7 +35,7 @@ def test_the_demo_plots_live_and_each_toggle_works(lab):
     expect(lab.status).to_contain_text("finished")
     expect(lab.page.locator(".xd-finding").first).to_contain_text("Turn on bucketing")
     expect(lab.page.locator(".xd-log")).to_contain_text("step 30: loss")
-    hover = lab.plot("plot.data.find(line => line.meta[1] == 'compiles').text[0]")
+    hover = lab.plot("plot.data.find(line => line.meta?.[1] == 'compiles').text[0]")
     assert re.match(r"1 compile in [\d.]+ s, input_ids 16×\d+", hover)
 
     expect(lab.page.locator(".xd-where").first).to_contain_text("logits = model(")
@@ -43,7 +43,7 @@ def test_the_demo_plots_live_and_each_toggle_works(lab):
     expect(lab.page.locator(".xd-controls")).to_contain_text("Host RAM forecast: about")
     lab.run_again("Rerun with --bucketing")
     expect(lab.page.get_by_label("bucketing", exact=True)).to_be_checked()
-    expect(lab.page.locator(".xd-contrasts")).to_contain_text("bucketing False → True")
+    expect(lab.page.locator(".xd-contrasts").first).to_contain_text("bucketing False → True")
     until(lambda: all(len(lines) == 2 for lines in lab.points().values()))
     assert int(lab.cell(1, "Compiles")) < int(lab.cell(0, "Compiles")) / 4
     assert lab.cell(1, "Last loss") == lab.cell(0, "Last loss")

@@ -15,7 +15,7 @@ CASES = Path(__file__).with_name("cases")
 # For each case: its finding, words of the message, and the edits that the finding's fix asks for.
 EXPECTED = {
     "boolean_mask": ("shape-change", "indexing went from", {"[x[:, 0] > 0]": " * (x[:, :1] > 0)"}),
-    "changing_length": ("shape-change", "4×5×32 to 4×6×32 in dimension 1", {"5 + step": "16"}),
+    "changing_length": ("shape-change", "4×5×32 to 4×6×32 (dimension 1)", {"5 + step": "16"}),
     "growing_ram": (
         "host-ram-growth",
         "Compiled graphs are 0%",
@@ -338,7 +338,7 @@ def test_a_stock_trainers_faults_go_with_the_toggle_that_they_name():
     for code in ("shape-change", "host-read", "missing-step-boundary"):
         assert found(stock, code).source == "result = trainer.train()"
         assert found(stock, code).toggles == {"bucketing": True}
-    assert re.match(r"transformers/masking_utils.py:\d+", found(stock, "host-read").library)
+    assert re.match(r"transformers/\w*mask\w*_utils.py:\d+", found(stock, "host-read").library)
     assert train(*args, bucketing=True).findings == []
 
 

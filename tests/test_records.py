@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import xla_dash
-from xla_dash.record.schema import Note
+from xla_dash.record.schema import FORMAT_VERSION, Note
 from xla_dash.record.writer import EventWriter
 from xla_dash.views import thinning
 from xla_dash.views.traces import RunTraces, Window
@@ -24,10 +24,12 @@ def copy():
     return Path(shutil.copytree(FORMAT_1, "run"))
 
 
-def test_format_1_opens_whole():
-    run = xla_dash.load(FORMAT_1)
-    expected = json.loads((FORMAT_1.parent / "format-1.json").read_text())
-    assert {name: run.summary[name] for name in expected} == expected
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_format_opens_whole(version):
+    run = xla_dash.load(FORMAT_1.with_name(f"format-{version}"))
+    expected = json.loads(run.path.with_suffix(".json").read_text())
+    summary = {**run.summary, "findings": [[f.code, f.file, f.line] for f in run.findings]}
+    assert {name: summary[name] for name in expected} == expected
     assert not run.notes
 
 

@@ -1,5 +1,7 @@
 """nprocs trains one model on shares of the data."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 from helpers import TRANSFORMERS_4, WORKLOADS, losses, reported, script, train, weights
@@ -43,6 +45,7 @@ def test_trainer_of_transformers_4():
     assert_match(xla_dash.run(command, HALF, nprocs=2, bucketing=True), xla_dash.run(command, bucketing=True))
 
 
+@pytest.mark.skipif(version("transformers") < "5", reason="BERT takes no loss arguments before 5")
 def test_the_trainer_doubles_the_loss_without_its_patch(without_patch):
     without_patch("trainer-loss-scale")
     run = train("trainer", "classify", "--max_steps", "1", nprocs=2)

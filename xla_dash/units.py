@@ -51,4 +51,4 @@ def describe_holders(holders: Mapping[str, int], most: int = 5) -> str:
         together = f"{len(ranks)} ranks (most of all {fullest})"
         holders = {together: sum(ranks.values()), **{n: s for n, s in holders.items() if n not in ranks}}
     ordered = sorted(holders.items(), key=lambda item: -item[1])[:most]
-    return ", ".join(f"{name} {format_bytes(size)}" for name, size in ordered)
+    return ", ".join(f"{format_bytes(size)} in {name}" for name, size in ordered)

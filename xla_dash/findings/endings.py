@@ -84,7 +84,12 @@ def find_cause_of_end(record: Record) -> Iterator[Finding]:
     if kind := next((kind for kind in _COMPILER_ERRORS if kind in seen), None):
         what, fix = _COMPILER_ERRORS[kind]
         yield finding("compiler-error", f"{what}: {seen[kind]}", fix)
-    elif end.out_of_memory or "allocation-failed" in seen or re.match(r"(numpy\S*)?MemoryError", said):
+    elif (
+        end.out_of_memory
+        or end.over_memory_limit
+        or "allocation-failed" in seen
+        or re.match(r"(numpy\S*)?MemoryError", said)
+    ):
         yield _host_oom(record, end, place, step)
     elif kind := next((kind for kind in _DEVICE_OOM if kind in seen), None):
         toggles = {} if record.manifest.settings.bf16 else {"bf16": True}

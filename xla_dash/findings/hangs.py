@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from xla_dash.findings.finding import Finding
 from xla_dash.record.rank import Rank
 from xla_dash.record.reader import Record
@@ -33,6 +35,12 @@ def _stuck(rank: Rank) -> Waiting | None:
     return None if _has_finished(rank) else rank.waiting
 
 
+def _patience(rank: Rank, wait: Waiting) -> float:
+    """Ranks also idle at different lines while the device runs a long step."""
+    steps = np.diff(rank.time.array[-9:])
+    return max(0 if wait.call else _PATIENCE_SECONDS, 3 * float(np.median(steps)) if len(steps) else 0)
+
+
 def _name(ranks: list[int]) -> str:
     more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
     return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
@@ -43,7 +51,7 @@ def find_rank_hang(record: Record) -> Iterator[Finding]:
     waits: dict[int, Waiting] = {}
     for number, rank in enumerate(record.ranks):
         if wait := _stuck(rank):
-            if wait.call is None and record.seconds - wait.time < _PATIENCE_SECONDS:
+            if not rank.failure and record.seconds - wait.time < _patience(rank, wait):
                 return
             waits[number] = wait
         elif not _has_finished(rank):

@@ -79,7 +79,7 @@ def find_shape_change(record: Record) -> Iterator[Finding]:
     changed = [
         str(n) for n, sizes in enumerate(zip(before[name], after[name], strict=False)) if len(set(sizes)) > 1
     ]
-    dimensions = f" in dimension{'s' * (len(changed) > 1)} {' and '.join(changed)}" if changed else ""
+    dimensions = f" (dimension{'s' * (len(changed) > 1)} {' and '.join(changed)})" if changed else ""
     seconds = sum(_seconds(group) for group in groups[1:])
     fix, toggles = bucketing_fix(record, "Bucketing could not pad this. Pad to a few fixed sizes yourself.")
     yield Finding.at(

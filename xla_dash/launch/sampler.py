@@ -138,8 +138,10 @@ class Sampler:
 
     def _record(self, sizes: list[tuple[_Holder, int]]) -> None:
         holders: Counter[str] = Counter()
+        ranks = self._ranks_by_pid()  # A replica may have given its rank since it was measured.
         for holder, size in sizes:
-            holders[holder.name] += size
+            pid = holder.process.pid
+            holders[f"rank {ranks[pid]}" if pid in ranks else holder.name] += size
         self._written = holders.total() - holders[KERNEL]
         if not self._written:
             return

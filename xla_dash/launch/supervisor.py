@@ -110,7 +110,7 @@ class _Supervisor:
         if limit and self._sampler.peak > limit:
             held = format_bytes(self._sampler.peak)
             reason = f"The run held {held} of host RAM, over its limit of {format_bytes(limit)}."
-            return End(now, "killed", reason, over_memory_limit=True, out_of_memory=True)
+            return End(now, "killed", reason, over_memory_limit=True)
         if not folder.is_alive(self._job.owner):
             return End(now, "killed", "The kernel or command that started this run ended.")
         requests = folder.stop_requests(self._job.folder)

@@ -67,7 +67,8 @@ def main() -> None:
         batch = sentences[step * options.batch_size : (step + 1) * options.batch_size]
         tokens, topics = zip(*batch[xr.global_ordinal() :: xr.world_size()], strict=True)
         input_ids = nn.utils.rnn.pad_sequence(list(tokens), batch_first=True, padding_value=PAD)
-        logits = model(input_ids=input_ids.to(device), attention_mask=(input_ids != PAD).long().to(device))
+        mask = (input_ids != PAD).long()
+        logits = model(input_ids=input_ids.to(device), attention_mask=mask.to(device))
         loss = nn.functional.cross_entropy(logits, torch.tensor(topics).to(device))
         loss.backward()
         xm.optimizer_step(optimizer)

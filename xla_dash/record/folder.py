@@ -21,6 +21,7 @@ from xla_dash.record.schema import (
     LABEL,
     LONGEST_LINE,
     MANIFEST,
+    MOST_RANKS,
     OUTPUT,
     RANK_EVENTS,
     RESULT,
@@ -118,7 +119,11 @@ def read_manifest(path: Path) -> Manifest:
     try:
         if msgspec.json.decode(data, type=_Versioned).format > FORMAT_VERSION:
             raise XlaDashError(f"{path} was recorded by a newer xla-dash. Upgrade xla-dash to open it.")
-        return msgspec.json.decode(data, type=Manifest)
+        manifest = msgspec.json.decode(data, type=Manifest)
+        nprocs = manifest.settings.nprocs
+        if manifest.host_limit_bytes < 1 or (isinstance(nprocs, int) and not 0 < nprocs <= MOST_RANKS):
+            raise msgspec.ValidationError("its nprocs or its host's RAM is impossible")
+        return manifest
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise XlaDashError(f"{path / MANIFEST} is damaged ({error}). Restore it from a copy.") from error
 

@@ -32,6 +32,7 @@ ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 # The name of the `Values` that count a step's tokens without their padding.
 REAL_TOKENS = "real_tokens"
 KERNEL = "the kernel"
+MOST_RANKS = 10_000
 LONGEST_LINE = 4 * 2**20
 
 

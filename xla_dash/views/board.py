@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xla_dash.comparison import COLUMNS, tabulate
+from xla_dash.comparison import COLUMNS, contrast, row
 from xla_dash.settings import as_options
 from xla_dash.stored import Run
 from xla_dash.units import format_bytes
@@ -54,6 +54,11 @@ def frame(
     record = plotted.run.record
     facts, ranks = record.ranks[0].facts, len(record.ranks)
     hosts = "the fullest host" if len(record.parts) > 1 else "all processes"
+    traces = plotted.traces(ranks_apart, window)
+    spread = f"mean of {ranks} ranks" if ranks > 1 and not ranks_apart else None
+    if any(trace.band for trace in traces):
+        odd = [f"rank {trace.rank}" for trace in traces if trace.panel == "loss" and not trace.band]
+        spread = f"{ranks} ranks, lowest to highest" + (f"; apart: {', '.join(odd)}" if odd else "")
     return {
         "name": plotted.run.name,
         "started": record.manifest.started,
@@ -66,7 +71,7 @@ def frame(
         "captions": {
             "host": f"{hosts}, limit {format_bytes(record.manifest.host_limit_bytes)}",
             "device": facts.device_memory_source,
-            "loss": f"mean of {ranks} ranks" if ranks > 1 and not ranks_apart else None,
+            "loss": spread,
         },
         "traces": [
             {
@@ -78,7 +83,7 @@ def frame(
                     name: getattr(trace, name).astype(np.float32).tobytes() for name in ("steps", "time", "y")
                 },
             }
-            for trace in plotted.traces(ranks_apart, window)
+            for trace in traces
         ],
     }
 
@@ -103,9 +108,9 @@ def _findings(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def words(runs: Sequence[Run], colours: Sequence[int]) -> dict[str, Any]:
+def words(runs: Sequence[Run], colours: Sequence[int], compared: Sequence[Run]) -> dict[str, Any]:
     """Everything but the lines. The status and the findings are those of the last run."""
-    latest, table = runs[-1], tabulate(runs)
+    latest = runs[-1]
     parts, progress = text.status(latest, runs[:-1])
     plan = latest.record.ranks[0].plan
     return {
@@ -115,8 +120,8 @@ def words(runs: Sequence[Run], colours: Sequence[int]) -> dict[str, Any]:
         "progress": progress,
         "error": latest.error,
         "columns": COLUMNS,
-        "rows": table.rows,
-        "contrasts": list(map(str, table.contrasts)),
+        "rows": list(map(row, runs)),
+        "contrasts": [str(contrast(compared[0], run)) for run in compared[1:]],
         "colours": [COLOURS[colour] for colour in colours],
         "findings": _findings(latest),
         "notes": latest.notes,

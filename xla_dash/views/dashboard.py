@@ -287,7 +287,8 @@ class Dashboard(Viewer):
             controls.choose(replace(controls.settings, buckets=edges))
 
     def _words(self) -> dict[str, Any]:
-        words = board.words(self._runs, [colour for _, colour in self._shown]) if self._shown else {}
+        alike = [run for run in self._runs if run.target == self._runs[-1].target]
+        words = board.words(self._runs, [colour for _, colour in self._shown], alike) if alike else {}
         is_own = any(run.target == self._target for run in self._runs[-1:])
         return words | {
             "hint": self._hint,

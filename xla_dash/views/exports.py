@@ -41,7 +41,7 @@ def as_html(runs: Sequence[Run]) -> str:
     plotted = [(RunTraces(run), colour) for colour, run in enumerate(runs)]
     state = {
         "panels": PANELS,
-        "words": board.words(runs, range(len(runs))),
+        "words": board.words(runs, range(len(runs)), runs),
         "together": [board.frame(*one) for one in plotted],
         "apart": [board.frame(*one, ranks_apart=True) for one in plotted],
         "output": runs[-1].output_tail(_LOG_CHARACTERS),

@@ -23,7 +23,9 @@ IDLE_SECONDS = 5
 _BUSY_SHARE = 0.05
 _COLLECTIVE = re.compile(r"rendezvous|barrier|all_reduce|all_gather|broadcast|reduce_scatter|mesh_reduce")
 # On a TPU a collective is part of a graph, so the wait shows at the next sync or read.
-_DEVICE_WAIT = re.compile(r"\b(sync|mark_step|wait_device_ops|item|cpu|tolist|numpy|save)\(")
+_DEVICE_WAIT = re.compile(
+    r"(?:_xla_|\.)(sync|step_marker|wait_device_ops|get_cpu_tensors|item|cpu|tolist)(?:_\w+)?\("
+)
 
 
 def collective_in(functions: Iterable[tuple[str, str]]) -> str | None:

@@ -94,6 +94,8 @@ function buildFigure(runs, findings, titles, axis, width, theme) {
     const unit = (memory && BYTE_UNITS.find(({ size }) => peak >= size)) || { size: 1, suffix: "" };
     for (const [run, trace] of own) data.push({ ...lineFor(run, trace, axis, unit, run === runs[0] && run !== latest), xaxis: `x${id}`, yaxis: `y${id}` });
 
+    if (!own.length) data.push({ type: "scatter", x: [], y: [], xaxis: `x${id}`, yaxis: `y${id}` }); // Or plotly drops the grid.
+
     const style = { gridcolor: theme.grid, zeroline: false, nticks: 6 };
     layout[`xaxis${id}`] = {
       ...style,

@@ -61,7 +61,7 @@ function drawFinding({ code, message, fix, where, source, options }, number, can
     "div",
     "xd-finding",
     element("div", "", element("span", "xd-number", String(number)), element("span", "xd-code", code), ...withCode(message)),
-    where ? element("div", "xd-where", element("span", "", where), " ", element("code", "", source ?? "")) : "",
+    where ? element("div", "xd-where", Object.assign(element("span", "", where.replace(/^\/[^,]*\//, "")), { title: where }), " ", element("code", "", source ?? "")) : "",
     element("div", "xd-fix", element("b", "", ...withCode(fix)), rerun),
   );
 }
@@ -117,6 +117,7 @@ function buildPage(model) {
     log: element("pre", "xd-log"),
     menu: element("div", "xd-menu"),
     contrasts: element("div", "xd-contrasts"),
+    earlier: element("div", "xd-contrasts"),
     files: element("div", "xd-files"),
     ram: element("dl", "xd-terms"),
     patches: element("dl", "xd-terms"),
@@ -125,6 +126,7 @@ function buildPage(model) {
   page.plot.setAttribute("role", "img");
   page.plot.setAttribute("aria-label", "Plots of host RAM, device memory, compiles and loss. The table below has the figures.");
   page.logPane = Object.assign(element("details", "", element("summary", "", "Output"), page.log), { open: true });
+  page.earlierPane = element("details", "", element("summary", "", "The other comparisons"), page.earlier);
   page.ramPane = element("details", "", element("summary", "", "Host RAM in detail"), page.ram);
   page.patchPane = element("details", "", element("summary", "", "Patches applied"), page.patches);
   page.root = element(
@@ -133,7 +135,7 @@ function buildPage(model) {
     element("style", "", `.xd-still-${model.get("key")} { display: none }`),
     element("div", "xd-head", page.status, element("div", "xd-switch", page.ranks, ...page.axes)),
     element("div", "xd-progress", page.bar),
-    page.plot, page.messages, page.table, page.menu, page.contrasts, page.logPane, page.ramPane, page.patchPane, page.files,
+    page.plot, page.messages, page.table, page.menu, page.contrasts, page.earlierPane, page.logPane, page.ramPane, page.patchPane, page.files,
   );
   // The notebook would take Enter and Space as its own shortcuts.
   page.root.dataset.lmSuppressShortcuts = "true";
@@ -160,7 +162,10 @@ function drawWords(model, page, runs) {
   fill(page.messages, ...drawMessages(board));
   fill(page.table, ...(board.rows ? [drawTable(board)] : []));
 
-  fill(page.contrasts, ...(board.contrasts ?? []).map((words) => element("p", "", ...withCode(words))));
+  const contrasts = (board.contrasts ?? []).map((words) => element("p", "", ...withCode(words)));
+  fill(page.contrasts, ...contrasts.slice(-1));
+  fill(page.earlier, ...contrasts.slice(0, -1));
+  page.earlierPane.hidden = contrasts.length < 2;
   fillTerms(page.ramPane, page.ram, board.ram);
   fillTerms(page.patchPane, page.patches, board.patches);
   const downloads = Object.entries(DOWNLOADS).map(([suffix, label]) => actionButton(label, { action: "download", suffix }));
