@@ -186,6 +186,37 @@ def test_adam_is_still_adam(optimizer):
     assert bucketed.output == stock.output
 
 
+def test_clipping_is_still_clipping(without_patch):
+    path = script("""
+        from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
+        def halves(weights, most):
+            norm = get_total_norm(weight.grad for weight in model.parameters())
+            clip_grads_with_norm_(weights, most, norm)
+            return norm
+        by_largest = lambda weights, most: clip_grad_norm_(weights, most, norm_type="inf")
+        for clip in (clip_grad_norm_, halves, by_largest):
+            for most, spoiled in ((0.1, 1), (100, 1), (1, float("nan"))):
+                optimizer.zero_grad()
+                model(torch.randn(8, 4).to(device)).pow(2).mean().backward()
+                model.bias.grad *= spoiled
+                norm = clip(model.parameters(), most)
+                traced = torch_xla._XLAC._get_xla_tensors_text([model.weight.grad])
+                print(norm.item(), *model.weight.grad.flatten().tolist(), int("xla::scaled" in traced))
+        """)
+    fused = np.loadtxt(xla_dash.run(path, bucketing=True).output.splitlines())
+    without_patch("one-op-clipping")
+    stock = np.loadtxt(xla_dash.run(path, bucketing=True).output.splitlines())
+    np.testing.assert_allclose(fused[:, :-1], stock[:, :-1], rtol=1e-5)
+    assert list(fused[:, -1] - stock[:, -1]) == [1] * 6 + [0] * 3
+
+
+def test_a_last_batch_of_one_row_compiles_nothing():
+    stock, bucketed = (train("trainer", "classify", "--rows", "17", bucketing=on) for on in (False, True))
+    assert_same_result(bucketed, stock)
+    assert bucketed.steps == 3
+    assert training_compiles(bucketed) == 1
+
+
 def test_given_edges_are_used_and_the_plan_is_shown():
     run = train("accelerated", "--batch", "2", buckets=[16, 24, 32])
     plan = run.summary["plan"]

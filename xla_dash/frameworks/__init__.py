@@ -2,7 +2,7 @@
 
 from xla_dash.frameworks import fairseq, huggingface, plain
 from xla_dash.worker import checkpoints, moving, precision, replicas
-from xla_dash.worker.bucketing import adam, graphs
+from xla_dash.worker.bucketing import adam, gradients, graphs
 
 # Each adapter is attached once the module beside it has been imported.
 ADAPTERS = [*plain.ADAPTERS, *moving.ADAPTERS, *huggingface.ADAPTERS, *fairseq.ADAPTERS]
@@ -14,6 +14,7 @@ PATCHES = [
     *checkpoints.PATCHES,
     *graphs.PATCHES,
     *adam.PATCHES,
+    *gradients.PATCHES,
     *huggingface.PATCHES,
     *fairseq.PATCHES,
 ]

@@ -207,7 +207,7 @@ def bucket_trainer(session: Session, module: Any) -> None:
         if is_replicated(session):  # They sum their counts on the device.
             return original(trainer, hosted, device)
         total = original(trainer, hosted, torch.device("cpu"))
-        return total.to(device) if isinstance(total, torch.Tensor) else total
+        return xla.as_input(total, device) if isinstance(total, torch.Tensor) else total
 
     @session.patcher.wrap(trainer_class, "compute_loss")
     def compute_loss(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch_xla
@@ -78,6 +78,14 @@ def remember_uploads(patcher: Patcher) -> None:
             if source.numel() <= _SMALL and not source.requires_grad:
                 _uploads[copy] = source.clone()
         return uploaded
+
+
+def as_input(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`to` makes a scalar 0 or 1 a constant of the graph, which then compiles again."""
+    if device.type != "xla":
+        return tensor.to(device)
+    [sent] = _runtime._xla_tensors_from_aten([tensor], [str(device)])
+    return cast(torch.Tensor, sent)
 
 
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from xla_dash.frameworks.fairseq.compatibility import VERSIONS
 from xla_dash.frameworks.fairseq.padding import SAMPLE_SIZE, Padder, is_text_sample
 from xla_dash.frameworks.fairseq.repairs import TRAINER
 from xla_dash.worker import xla
-from xla_dash.worker.bucketing import adam
+from xla_dash.worker.bucketing import adam, gradients, prebuilt
 from xla_dash.worker.bucketing.graphs import is_bucketing
 from xla_dash.worker.bucketing.planner import Planner
 from xla_dash.worker.patching import patch
@@ -211,7 +211,7 @@ def fuse_adam(session: Session, module: Any) -> None:
         states = [optimizer.state.get(weight) for _, weight in pairs]
         if closure or any(group.get("amsgrad") for group, _ in pairs) or not all(states):
             return original(optimizer, closure)
-        if not adam.can_update([*(weight for _, weight in pairs), *(state["exp_avg"] for state in states)]):
+        if not prebuilt.takes([*(weight for _, weight in pairs), *(state["exp_avg"] for state in states)]):
             return original(optimizer, closure)
         weights = []
         for (group, weight), state in zip(pairs, states, strict=True):
@@ -225,4 +225,36 @@ def fuse_adam(session: Session, module: Any) -> None:
         return adam.update(weights)
 
 
-PATCHES = [fuse_adam, pad_samples, divide_on_device, always_mask, keep_mask_per_length, log_on_host]
+@patch("fairseq-one-op-clipping", TRAINER, VERSIONS, when=is_bucketing)
+def fuse_clipping(session: Session, module: Any) -> None:
+    """Scaling and clipping gradients traces several operations for every weight."""
+    from fairseq.optim import FairseqOptimizer
+
+    @session.patcher.wrap(FairseqOptimizer, "multiply_grads")
+    def multiply(original: Callable[..., None], optimizer: Any, c: Any) -> None:
+        found = gradients.of(optimizer.params)
+        if found and torch.is_tensor(c) and prebuilt.takes([*found, c]):
+            return gradients.scale(found, c)
+        return original(optimizer, c)
+
+    @session.patcher.wrap(module.utils, "clip_grad_norm_")
+    def clip(original: Callable[..., Any], params: Any, max_norm: Any, aggregate_norm_fn: Any = None) -> Any:
+        weights = gradients.listed(params)
+        found = gradients.of(weights)
+        if aggregate_norm_fn or any(hasattr(w, "expert") for w in weights) or not prebuilt.takes(found):
+            return original(weights, max_norm, aggregate_norm_fn)
+        total = gradients.norm(found)
+        if max_norm > 0:
+            gradients.limit(found, max_norm, total)
+        return total
+
+
+PATCHES = [
+    fuse_adam,
+    fuse_clipping,
+    pad_samples,
+    divide_on_device,
+    always_mask,
+    keep_mask_per_length,
+    log_on_host,
+]

@@ -12,10 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-import torch_xla
-import torch_xla.core.xla_builder as xb
 
-from xla_dash.worker import xla
+from xla_dash.worker.bucketing import prebuilt
 from xla_dash.worker.bucketing.graphs import is_bucketing
 from xla_dash.worker.patching import patch
 
@@ -36,37 +34,23 @@ class Rates(NamedTuple):
     step_size: float
 
 
-@functools.cache
-def _computation(shape: torch.Size) -> Any:
-    def step(weight: Any, gradient: Any, mean: Any, square: Any, rates: Any) -> Any:
-        r = Rates(*(rates.slice([i], [i + 1]).reshape([]) for i in range(len(Rates._fields))))
-        gradient = gradient + weight * r.l2
-        mean = mean + (gradient - mean) * r.mean_share
-        square = square * r.square_kept + gradient * gradient * r.square_share
-        weight = weight * r.kept - mean / (square.sqrt() / r.correction + r.eps) * r.step_size
-        return xb.Op.tuple([weight, mean, square])
-
-    shapes = [xb.mkshape(xb.Type.F32, list(sizes)) for sizes in (*[shape] * 4, [len(Rates._fields)])]
-    return xb.create_computation("adam", step, shapes)
+@prebuilt.computation
+def _adam(weight: Any, gradient: Any, mean: Any, square: Any, rates: Any) -> list[Any]:
+    r = Rates(*(rates.slice([i], [i + 1]).reshape([]) for i in range(len(Rates._fields))))
+    gradient = gradient + weight * r.l2
+    mean = mean + (gradient - mean) * r.mean_share
+    square = square * r.square_kept + gradient * gradient * r.square_share
+    weight = weight * r.kept - mean / (square.sqrt() / r.correction + r.eps) * r.step_size
+    return [weight, mean, square]
 
 
-def can_update(tensors: Sequence[torch.Tensor]) -> bool:
-    return not xla.is_spmd() and all(
-        xla.on_device(tensor) and tensor.dtype == torch.float32 for tensor in tensors
-    )
-
-
-@torch.no_grad()
 def update(weights: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Rates]]) -> None:
     """Each of `weights` is (weight, gradient, mean, square, rates)."""
     sent: dict[Rates, torch.Tensor] = {}
     for weight, gradient, mean, square, rates in weights:
         if rates not in sent:
             sent[rates] = torch.tensor(rates, dtype=torch.float32).to(weight.device)
-        inputs = [weight, gradient, mean, square, sent[rates]]
-        results = torch_xla._XLAC._xla_user_computation("xla::adam", inputs, _computation(weight.shape))
-        for tensor, result in zip((weight, mean, square), results, strict=True):
-            tensor.copy_(result)
+        prebuilt.assign((weight, mean, square), _adam(weight, gradient, mean, square, sent[rates]))
 
 
 @patch("one-op-adam", "torch", ">=2.7", when=is_bucketing)
@@ -78,7 +62,7 @@ def fuse_adam(session: Session, _: Any) -> None:
         weights, gradients, means, squares, _, counts = lists
         lr, beta1, beta2, decay = (options[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
         unusual = any(options[name] for name in ("amsgrad", "maximize", "capturable", "differentiable"))
-        if unusual or any(map(torch.is_tensor, (lr, beta1, beta2))) or not can_update([*weights, *means]):
+        if unusual or any(map(torch.is_tensor, (lr, beta1, beta2))) or not prebuilt.takes([*weights, *means]):
             return original(*lists, **options)
 
         @functools.cache

@@ -44,6 +44,8 @@ class _Site:
     recipes: dict[tuple[Axis, int], _Recipe | None] = field(default_factory=dict)
     refused: set[Axis] = field(default_factory=set)
     expected_to_vary: bool | None = None
+    # Two rows of an early batch, on the host.
+    witness: list[torch.Tensor] | None = None
 
     def varying(self, tensors: list[torch.Tensor]) -> list[Axis]:
         """Lengths that have changed between calls, grouped where they have always changed alike."""
@@ -60,9 +62,14 @@ class _Site:
 class _Call:
     """One call of a model, with its inputs on the host."""
 
-    def __init__(self, function: Callable[..., Any], model: torch.nn.Module, inputs: Inputs) -> None:
-        self._function, self._model, self._inputs = function, model, inputs
-        self._hosted: list[torch.Tensor] | None = None
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        model: torch.nn.Module,
+        inputs: Inputs,
+        hosted: list[torch.Tensor] | None = None,
+    ) -> None:
+        self._function, self._model, self._inputs, self._hosted = function, model, inputs, hosted
         self._reference: tuple[list[torch.Tensor], list[Any]] | None = None
 
     @property
@@ -81,13 +88,18 @@ class _Call:
     def _rehearse(self, tensors: list[torch.Tensor]) -> list[Any]:
         return rehearsal.rehearse(self._function, self._model, *self._inputs.rebuild(tensors))
 
+    def sample(self) -> list[torch.Tensor]:
+        """The shortest row and the longest."""
+        lengths, count = self.lengths, len(self.hosted[0])
+        order = list(range(count)) if lengths is None else lengths.argsort(stable=True).tolist()
+        rows = [order[0], order[-1]][:count]
+        return [tensor[rows] for tensor in self.hosted]
+
     def _plain(self) -> tuple[list[torch.Tensor], list[Any]]:
-        """Two rows and their outputs; all of them, if two give no usable loss."""
+        """A sample and its outputs; all the rows, if the sample gives no usable loss."""
         if self._reference is None:
-            lengths = self.lengths
-            rows = [0, -1] if lengths is None else lengths.argsort(stable=True)[[0, -1]].tolist()
             try:
-                sample = [tensor[rows] for tensor in self.hosted]
+                sample = self.sample()
                 self._reference = sample, self._rehearse(sample)
             except Exception:
                 self._reference = None
@@ -95,7 +107,7 @@ class _Call:
                 self._reference = self.hosted, self._rehearse([tensor.clone() for tensor in self.hosted])
         return self._reference
 
-    def find_recipe(self, axis: Axis, edge: int) -> _Recipe | None:
+    def find_recipe(self, axis: Axis, edge: int, witness: list[torch.Tensor] | None = None) -> _Recipe | None:
         is_rows = axis == self._inputs.rows()
         if rehearsal.has_batch_norm(self._model):
             raise _NotInert("BatchNorm would count the padding")
@@ -108,7 +120,11 @@ class _Call:
         if not _has_usable_losses(plain):
             raise _Inconclusive
         if is_rows and all(torch.equal(tensor[0], tensor[-1]) for tensor in sample):
-            raise _Inconclusive  # A mean over equal rows is the same with one more of them.
+            # A mean over equal rows, or one row, is the same with one more. Rows that differ must agree too.
+            if witness is None:
+                raise _Inconclusive
+            if not _Call(self._function, self._model, self._inputs, witness).find_recipe(axis, edge):
+                return None
         size = size_of(axis, sample)
         tried = size + 1 if is_rows else edge
         ran = False
@@ -201,6 +217,8 @@ class Bucketer:
             return None
 
         call = _Call(function, model, inputs)
+        if site.witness is None and len(tensors[0]) > 1 and not any(xla.pending(tensors)):
+            site.witness = call.sample()
         axes = (inputs.rows(), *self._length_axes(site, call, inputs.text_axes(model), varying))
         sizes = tuple(size_of(axis, tensors) for axis in axes)
         if axes not in site.planners:
@@ -251,7 +269,7 @@ class Bucketer:
             if (axis, edge) not in site.recipes:
                 self._session.rehearsing = True
                 try:
-                    site.recipes[axis, edge] = call.find_recipe(axis, edge)
+                    site.recipes[axis, edge] = call.find_recipe(axis, edge, site.witness)
                 except _Inconclusive:
                     return size
                 except _NotInert as reason:
