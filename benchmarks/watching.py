@@ -18,7 +18,9 @@ os.environ["PJRT_DEVICE"] = "CPU"
 
 import xla_dash
 
-ROUNDS = 41
+ROUNDS = 31
+# Past the first steps, at which the findings' checks run more often than they go on to.
+WARM_UP = 18
 
 
 def make_step(layers: int):
@@ -46,7 +48,7 @@ def cpu_a_step(step, count: int, *args) -> float:
     """Of the whole process: the recorder's and TensorBoard's threads count too."""
     import torch_xla.core.xla_model as xm
 
-    for _ in range(3):
+    for _ in range(WARM_UP):
         step(*args)
     xm.wait_device_ops()
     began = time.process_time()
@@ -110,5 +112,5 @@ def starting() -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         starting()
-        overhead(layers=4, count=300)
-        overhead(layers=300, count=8)
+        overhead(layers=2, count=300)
+        overhead(layers=200, count=20)

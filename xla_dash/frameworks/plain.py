@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,20 @@ if TYPE_CHECKING:
 
 def _watch_model_calls(session: Session, _: Any) -> None:
     original = torch.nn.Module.__call__
+    # By id, since a module may define equality. Searching one for a weight is slow.
+    models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+    def is_model(module: torch.nn.Module) -> bool:
+        """Losses and transforms are modules too, but have no weights."""
+        if id(module) not in models:
+            if next(module.parameters(), None) is None:
+                return False
+            models[id(module)] = module
+        return True
 
     # Written out, without `wrap`, because every layer of every step passes through here.
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Losses and transforms are modules too, but have no weights.
-        if session.inside or next(module.parameters(), None) is None or not session.is_caller:
+        if session.inside or not is_model(module) or not session.is_caller:
             return original(module, *args, **kwargs)
         return session.call_model(original.__get__(module), module, args, kwargs)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 _DEEPEST = 3
 _MOST_INPUTS = 12
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)  # The first is quicker to test for.
 
 
 class Batch(NamedTuple):
@@ -18,16 +20,16 @@ class Batch(NamedTuple):
     tokens: int | None = None
 
 
-def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _collect(found: list[tuple[str, torch.Tensor]], name: str, value: Any, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        if value.dim():
-            yield name, value
-    elif depth and isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _tensors(str(key), inner, depth - 1)
-    elif depth and isinstance(value, list | tuple):
+        if value.dim() and len(found) < _MOST_INPUTS:
+            found.append((name, value))
+    elif depth and isinstance(value, _SEQUENCES):
         for index, inner in enumerate(value[:_MOST_INPUTS]):
-            yield from _tensors(f"{name} {index}" if len(value) > 1 else name, inner, depth - 1)
+            _collect(found, f"{name} {index}" if len(value) > 1 else name, inner, depth - 1)
+    elif depth and isinstance(value, _MAPPINGS):
+        for key, inner in value.items():
+            _collect(found, str(key), inner, depth - 1)
 
 
 def attention_mask(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
@@ -38,7 +40,9 @@ def attention_mask(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Te
 
 
 def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
-    inputs = [*_tensors("input", args, _DEEPEST), *_tensors("", kwargs, _DEEPEST)][:_MOST_INPUTS]
+    inputs: list[tuple[str, torch.Tensor]] = []
+    _collect(inputs, "input", args, _DEEPEST)
+    _collect(inputs, "", kwargs, _DEEPEST)
     if not inputs:
         return Batch()
     main = dict(inputs).get("input_ids", inputs[0][1])

@@ -99,6 +99,7 @@ class Patcher(contextlib.ExitStack[None]):
     def __init__(self) -> None:
         super().__init__()
         self._has_thread = False
+        self._update_hooks: dict[bool, list[Callable[[Any], None]]] = {False: [], True: []}
         self._watcher = _ImportWatcher()
         sys.meta_path.insert(0, self._watcher)
         self.callback(sys.meta_path.remove, self._watcher)
@@ -109,14 +110,21 @@ class Patcher(contextlib.ExitStack[None]):
         self.callback(setattr, _thread, "patcher", None)
 
     def serves_this_thread(self) -> bool:
-        return _thread.patcher is None or _thread.patcher is self or not self._has_thread
+        return _thread.patcher in (self, None) or not self._has_thread
 
     def update_hook(self, hook: Callable[[Any], None], *, after: bool = False) -> None:
         """Call `hook(optimizer)` around every optimizer's step."""
-        register = register_optimizer_step_post_hook if after else register_optimizer_step_pre_hook
-        self.enter_context(
-            register(lambda optimizer, *_: hook(optimizer) if self.serves_this_thread() else None)
-        )
+        hooks = self._update_hooks[after]
+
+        def call_all(optimizer: Any, *_: Any) -> None:
+            if self.serves_this_thread():
+                for each in hooks:
+                    each(optimizer)
+
+        if not hooks:
+            register = register_optimizer_step_post_hook if after else register_optimizer_step_pre_hook
+            self.enter_context(register(call_all))
+        hooks.append(hook)
 
     def replace_code(self, function: Any, by: Any) -> None:
         """For a function that others have imported by name."""

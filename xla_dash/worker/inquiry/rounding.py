@@ -61,6 +61,8 @@ class Rounding(Check):
             return []
         all_narrow = os.environ.get("XLA_USE_BF16") == "1" and self.session.settings.bf16 is None
         narrow = [w for w in weights_of(optimizer) if all_narrow or w.dtype == torch.bfloat16]
+        if not narrow:
+            return []
         # Most rows of an embedding have no gradient, and rightly stay as they are.
         tables = {id(part.weight) for part in model.modules() if isinstance(part, torch.nn.Embedding)}
         matrices = [
