@@ -145,7 +145,7 @@ def test_an_interrupt_stops_the_run_and_queued_cells_keep_their_order(kernel):
 
 
 def test_training_in_the_kernel_leaves_no_patch_behind(kernel):
-    """Last in this file, because it starts the XLA runtime in the shared kernel."""
+    """After the tests that need a kernel whose XLA runtime has not started."""
     kernel(PRELUDE + "step()")
     kernel("""
         import transformers
@@ -206,8 +206,10 @@ for step in range(8):
 def test_findings_name_the_cell_and_its_line(kernel, options):
     number = int(kernel("def centred(x):\n    return x - x.detach().median()\nprint(len(In) - 1)"))
     kernel(f"%%xla_dash {options}\n{FAULTY_CELL}")
-    assert eval(kernel("print(sorted((f.code, f.file, f.line, f.source[:9]) for f in _.findings))")) == [
+    cell = f"Cell In[{number + 1}]" if options else "<this cell>"
+    found = "sorted((f.code, f.file, f.line, f.source[:9]) for f in xla_dash.runs()[0].findings)"
+    assert eval(kernel(f"print({found})")) == [
         ("cpu-fallback", f"Cell In[{number}]", 2, "return x "),
-        ("host-read", "<this cell>", 6, "if loss >"),
-        ("shape-change", "<this cell>", 5, "loss = ce"),
+        ("host-read", cell, 6, "if loss >"),
+        ("shape-change", cell, 5, "loss = ce"),
     ]

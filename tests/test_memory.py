@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import uuid
@@ -129,7 +130,7 @@ def test_a_short_spike_and_each_kind_of_holder_are_seen():
     assert holders["rank 0"] > 512 * MIB
     assert holders["the kernel"] > 0
     phases = run.summary["peak_host_bytes_by_phase"]
-    assert phases["training"] == run.summary["peak_host_bytes"] > phases["loading"] + 400 * MIB
+    assert phases.pop("training") == run.summary["peak_host_bytes"] > max(phases.values()) + 400 * MIB
 
 
 def test_the_notebooks_data_is_one_copy_for_all_replicas_and_stays_the_notebooks():
@@ -153,11 +154,11 @@ def test_the_notebooks_data_is_one_copy_for_all_replicas_and_stays_the_notebooks
 
 
 LOADING = """
-import time, torch, torch_xla, torch_xla.core.xla_model as xm
+import os, time, torch, torch_xla, torch_xla.core.xla_model as xm
 model = torch.nn.Linear(2048, 2048); began = time.time()
 until = time.process_time() + 0.4
 while time.process_time() < until: pass
-model.to("xla"); print(began, time.time())
+model.to("xla"); os.write(1, f"<{began} {time.time()}>".encode())
 xm.rendezvous("moved")
 """
 
@@ -165,7 +166,7 @@ xm.rendezvous("moved")
 def test_replicas_take_turns_to_load_and_move(without_patch):
     def overlap(run):
         (_, first_ended), (second_began, _) = sorted(
-            tuple(map(float, line.split())) for line in run.output.splitlines() if "Gloo" not in line
+            tuple(map(float, times)) for times in re.findall(r"<(\S+) (\S+)>", run.output)
         )
         return first_ended - second_began > 0.2
 

@@ -90,7 +90,8 @@ def _run_magic(shell: InteractiveShell, line: str, cell: str | None) -> Run | No
         # The blank lines keep a traceback's line numbers those of the cell.
         blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
         code = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
-        return api.launch(lambda: targets.Cell(code, shell.user_ns), options, viewer)
+        file = shell.compile.cache(code, len(shell.user_ns["_ih"]) - 1)
+        return api.launch(lambda: targets.Cell(code, shell.user_ns, file), options, viewer)
     if not rest:
         demos = {name: settings.parse_with_demo(["demo", name], _PROG)[1] for name in LESSONS}
         lessons = {

@@ -66,6 +66,8 @@ class Cell:
 
     code: str
     namespace: dict[str, Any]
+    # Its name in the kernel, where its functions outlive the run.
+    file: str
     name = "cell"
 
     @property

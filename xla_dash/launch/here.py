@@ -106,7 +106,7 @@ def call(target: Target, job: Job) -> Any:
     if isinstance(target, Function):
         return target.function(*target.args)
     if isinstance(target, Cell):
-        return execute.run_cell(target.code, target.namespace)
+        return execute.run_cell(target.code, target.namespace, target.file)
     with _borrowed_interpreter(target):
         try:
             execute.load_program(target, job)()

@@ -63,7 +63,8 @@ def _load_shipped(shipped: Shipped, job: Job, code_file: int) -> Callable[[], An
         return lambda: function(*rest)
     source, needed = rest
     namespace.update(needed)
-    return lambda: run_cell(source, namespace)
+    _remember_source(_CELL, source.splitlines(keepends=True))
+    return lambda: run_cell(source, namespace, _CELL)
 
 
 def _look_up(namespace: dict[str, Any], name: str) -> Any:
@@ -76,14 +77,13 @@ def _remember_source(file: str, lines: list[str]) -> None:
     linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
 
 
-def run_cell(source: str, namespace: dict[str, Any]) -> Any:
+def run_cell(source: str, namespace: dict[str, Any], file: str) -> Any:
     """Returns the value of a final expression, as a notebook shows it."""
-    _remember_source(_CELL, source.splitlines(keepends=True))
-    tree = ast.parse(source, _CELL)
+    tree = ast.parse(source, file)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    exec(compile(tree, _CELL, "exec", dont_inherit=True), namespace)
+    exec(compile(tree, file, "exec", dont_inherit=True), namespace)
     if isinstance(last, ast.Expr):
-        return eval(compile(ast.Expression(last.value), _CELL, "eval", dont_inherit=True), namespace)
+        return eval(compile(ast.Expression(last.value), file, "eval", dont_inherit=True), namespace)
     return None
 
 
