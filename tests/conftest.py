@@ -6,7 +6,9 @@ import pytest
 os.environ.update(
     PJRT_DEVICE="CPU",
     XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    " --xla_cpu_use_fusion_emitters=false --xla_cpu_enable_fast_math=false",
+    " --xla_cpu_use_fusion_emitters=false --xla_cpu_enable_fast_math=false"
+    # Tests that use the device in this process start it before xla_dash could add this.
+    " --xla_cpu_use_xnnpack=false",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
 )

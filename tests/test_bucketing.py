@@ -1,5 +1,9 @@
 """Bucketing compiles less and leaves the result as it was."""
 
+import subprocess
+import sys
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 from helpers import TRANSFORMERS_4, WORKLOADS, losses, reported, script, train, weights
@@ -215,6 +219,32 @@ def test_a_last_batch_of_one_row_compiles_nothing():
     assert_same_result(bucketed, stock)
     assert bucketed.steps == 3
     assert training_compiles(bucketed) == 1
+
+
+DOUBLING = """
+weight, ones = torch.ones(384, 384).to("xla"), torch.ones(256, 384).to("xla")
+for _ in range(4):
+    product = (ones @ weight).mean() / 384
+    weight += product
+    torch_xla.sync()
+print(product.item())
+"""
+
+
+@pytest.mark.skipif(not version("torch-xla").startswith("2.9."), reason="the fault is torch-xla 2.9's")
+def test_a_graph_that_runs_again_sees_its_updated_weights(monkeypatch):
+    def printed(*lines):
+        source = "\n".join(["import torch, torch_xla, xla_dash", *lines])
+        return subprocess.check_output([sys.executable, "-c", source], text=True)
+
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert printed(DOUBLING) == "1.0\n"
+    assert xla_dash.run(script(DOUBLING, "import torch, torch_xla")).output == "8.0\n"
+    watch = f"with xla_dash.watch() as run: exec({DOUBLING!r})"
+    assert printed(watch).startswith("8.0\n")
+    load = "import IPython; IPython.InteractiveShell.instance().run_line_magic('load_ext', 'xla_dash')"
+    assert printed(load, DOUBLING) == "8.0\n"
+    assert "out-of-date weights" in printed("torch_xla.device()", watch, "print(run.notes)")
 
 
 def test_given_edges_are_used_and_the_plan_is_shown():

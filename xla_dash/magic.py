@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -39,6 +40,13 @@ def _help() -> str:
 
 def register(shell: InteractiveShell) -> None:
     from IPython.core.magic import no_var_expand
+
+    from xla_dash import devices
+    from xla_dash.errors import XlaDashError
+
+    # Now, since a Trainer starts the device before it can be watched. A run reports any error.
+    with contextlib.suppress(XlaDashError):
+        devices.detect(os.environ).prepare_this_process()
 
     def xla_dash(line: str, cell: str | None = None) -> Run | None:
         return _run_magic(shell, line, cell)

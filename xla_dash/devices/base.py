@@ -84,6 +84,10 @@ class Device(ABC):
                 )
         return dict(self.environment)
 
+    def prepare_this_process(self) -> str | None:
+        """For training in the kernel: set what a worker is given. If it is too late, says what to do."""
+        return None
+
     def launcher(self, nprocs: int, precompile: bool) -> list[str]:
         """The command that starts the workers afresh, up to a module's name. None is needed if they fork."""
         return []

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from xla_dash.devices.base import Device, MemoryGauge
+from xla_dash.settings import Settings
 
+# XNNPACK packs a large matrix product's weights once for each address. A weight that is updated in place
+# keeps its address, so a graph that runs again goes on using the old values.
+_XNNPACK = "--xla_cpu_use_xnnpack"
 _GRAPH_SIZES = re.compile(
     r"Graph input size: ([\d.]+) GB\n.*output size: ([\d.]+) GB\n.*Aliased Input size: ([\d.]+) GB\n"
     r".*Intermediate tensor size: ([\d.]+) GB"
@@ -66,6 +72,28 @@ class Cpu(Device):
 
     def describe(self) -> str:
         return f"XLA's CPU device, {self.count()} cores"
+
+    def environment_for(self, settings: Settings, versions: Mapping[str, str]) -> dict[str, str]:
+        return super().environment_for(settings, versions) | self._repaired_flags()
+
+    def prepare_this_process(self) -> str | None:
+        flags, torch_xla = self._repaired_flags(), sys.modules.get("torch_xla")
+        if flags and torch_xla and torch_xla._XLAC._xla_runtime_is_initialized():
+            return (
+                "torch-xla 2.9's CPU device can multiply by out-of-date weights, and it started too early for"
+                " xla_dash to prevent that. Restart, and run `%load_ext xla_dash` before using the device, or"
+                f" set XLA_FLAGS={_XNNPACK}=false."
+            )
+        os.environ.update(flags)
+        return None
+
+    def _repaired_flags(self) -> dict[str, str]:
+        given = self.environment.get("XLA_FLAGS", "")
+        # No other release is known to have the fault, and a flag that XLA does not know ends the process.
+        installed = importlib.metadata.distributions(name="torch-xla")
+        if _XNNPACK in given or not any(package.version.startswith("2.9.") for package in installed):
+            return {}
+        return {"XLA_FLAGS": f"{given} {_XNNPACK}=false".strip()}
 
     def spawn(self, replica: Callable[[int], int], nprocs: int, scratch: Path) -> dict[int, int]:
         from xla_dash.devices import gloo

@@ -78,6 +78,8 @@ def _session(job: Job, between_steps: Callable[[], None], end: End) -> Iterator[
 
     session = Session(job)
     session.stopper.between_steps = between_steps
+    if too_late := job.device.prepare_this_process():
+        session.note(too_late)
     status: Ending = "finished"
     try:
         session.install()
