@@ -2,7 +2,7 @@
 
     python benchmarks/time_to_train.py [--steps 200 2000] [--frameworks hf fairseq] [--histograms ...]
 
-Every arm forks from the same warm parent, with default compiler flags, and trains on the same data.
+Every arm forks from the same warm parent, with the same compiler flags, and trains on the same data.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def fairseq(histogram: str, steps: int, model: str) -> tuple[str, list[str]]:
         Path(f"valid.{language}").write_text("1 2 3\n")
     splits = f"--trainpref {name} --validpref valid"
     xla_dash.run(f"fairseq-preprocess -s de -t en --joined-dictionary {splits} --destdir {name}")
-    flags = [f"--num-batch-buckets {n}" for n in (3, 8, 1)] + [
+    flags = [f"--num-batch-buckets {n}" for n in ((8, 3, 1) if steps > 1000 else (1, 3, 8))] + [
         f"--required-seq-len-multiple {n}" for n in (64, 8, 128)
     ]
     return f"fairseq-train {name} {FAIRSEQ}", flags

@@ -59,7 +59,7 @@ class Contrast:
 
     def __str__(self) -> str:
         steady = self.steady.describe("faster", "slower") if self.steady else "too few steps to tell"
-        sentences = [f"In all: {self.overall.describe('sooner', 'later')}."] if self.overall else []
+        sentences = [f"After imports: {self.overall.describe('sooner', 'later')}."] if self.overall else []
         sentences.append(f"Between compiles: {steady}.")
         if self.loss_gap:
             gap, step = self.loss_gap

@@ -79,7 +79,7 @@ class Sampler:
         self._writer, self._ranks_by_pid = writer, ranks_by_pid
         self._others = {pid: name for pid, name in ((warm_parent, _SHARED), (kernel, KERNEL)) if pid}
         self._holders: list[_Holder] = []
-        self._due = 0.0
+        self._due = self._written_at = 0.0
         self._written = self._measured = 0
         self.peak = 0
 
@@ -94,11 +94,15 @@ class Sampler:
         if most > max(held, self.peak) + _NOTICEABLE_BYTES:
             self._record([(holder, spike) for holder, _, spike in polled])
             self._record([(holder, size) for holder, size, _ in polled])
-        elif held > self.peak + _NOTICEABLE_BYTES or held > 1.25 * self._written:
+        elif held > min(self.peak + _NOTICEABLE_BYTES, 1.25 * self._written) or self._is_silent():
             self._record([(holder, size) for holder, size, _ in polled])
         # New replicas and data loaders are found only by measuring.
         if time.monotonic() >= self._due or held > 1.25 * self._measured:
             self._measure()
+
+    def _is_silent(self) -> bool:
+        """PSS may be seconds away, and the curve would stop short of a run that ends before then."""
+        return time.monotonic() - self._written_at > _FASTEST_PERIOD
 
     def _measure(self) -> None:
         began, cpu_before = time.monotonic(), time.thread_time()
@@ -142,7 +146,7 @@ class Sampler:
         for holder, size in sizes:
             pid = holder.process.pid
             holders[f"rank {ranks[pid]}" if pid in ranks else holder.name] += size
-        self._written = holders.total() - holders[KERNEL]
+        self._written, self._written_at = holders.total() - holders[KERNEL], time.monotonic()
         if not self._written:
             return
         files = max(holder.pages.files for holder, _ in sizes if holder.name != KERNEL)
