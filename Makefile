@@ -5,8 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 TRANSFORMERS_4 := $(VENV)/transformers-4/site-packages
 COLAB := $(VENV)/colab/site-packages
-# Three keep two cores busy, since tests often wait for a process or a browser.
-PYTEST := -m pytest --numprocesses 3 --dist loadgroup
+PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 CORE := $(patsubst %,tests/test_%.py,watching bucketing precision replicas findings tpu)
 
 .PHONY: demo test test-faults test-versions lint browser
