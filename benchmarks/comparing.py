@@ -12,7 +12,9 @@ import time
 import xla_dash
 from xla_dash.cli import main
 
-ROUNDS = 10
+ROUNDS = 6
+# Over ten seconds, since a shared machine can run a fifth slower for a few.
+STEPS = 1500
 
 
 def train(planted: float) -> None:
@@ -22,7 +24,7 @@ def train(planted: float) -> None:
 
     model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(30))).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    for step in range(400):
+    for step in range(STEPS):
         began = time.perf_counter()
         model(torch.randn(8, 16).to("xla")).pow(2).mean().backward()
         optimizer.step()

@@ -93,7 +93,7 @@ def kernel_cost(steps: int) -> float:
         began = time.process_time()
         board._refresh(snapshot=False)
         costs.append(time.process_time() - began)
-    state, _, buffers = _remove_buffers(board._plots.get_state(["live", "board", "output"]))
+    state, _, buffers = _remove_buffers(board._plots.get_state(["live", "words", "output"]))
     size = len(json.dumps(state)) + sum(map(len, buffers))
     [loss] = [trace for trace in board._plots.live[0]["traces"] if trace["panel"] == "loss"]
     print(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from xla_dash.record.ram import phases_at
 from xla_dash.record.reader import Record
 from xla_dash.record.schema import KERNEL, Activity
 from xla_dash.settings import Settings
@@ -45,6 +46,20 @@ def _replicas(settings: Settings) -> int:
     return settings.nprocs if isinstance(settings.nprocs, int) else 1
 
 
+def _after_loading(record: Record) -> tuple[float, float] | None:
+    """The least that was held between loading and the first step's end, and the most from that moment on.
+
+    A move to the device goes on in the background for a while, so the first samples are still its own.
+    """
+    rank, times, sizes = record.ranks[0], record.host_bytes.x.array, record.host_bytes.y.array
+    end = int(np.searchsorted(times, rank.time.array[0])) if rank.steps else 0
+    apart = [at for at, phase in enumerate(phases_at(record.ranks, times[:end])) if phase not in _TOGETHER]
+    if not apart or (start := apart[-1] + 1) == end:
+        return None
+    settled = start + int(sizes[start:end].argmin())
+    return float(sizes[settled]), float(sizes[settled:].max())
+
+
 def forecast(record: Record, settings: Settings) -> Forecast | None:
     """Imports, notebook data and mapped files are held once. All else is held by each replica."""
     fullest, earlier, rank = record.ram.fullest, record.manifest.settings, record.ranks[0]
@@ -56,6 +71,8 @@ def forecast(record: Record, settings: Settings) -> Forecast | None:
     files_added = max(0, float(np.diff(record.ram.at(moments, record.ram.files))[0]))
     shared = float(record.ram.at(moments)[0]) + files_added if rank.began else 0.0
     together = max((record.ram.by_phase.get(phase, 0) for phase in _TOGETHER), default=0) or peak
+    settled, later = _after_loading(record) or (together, together)
+    together = min(together, later)
     shared = min(shared, together)
     each = new_each = (together - shared) / before
     if settings.bucketing and not earlier.bucketing and len(rank.compiles) > _GRAPHS_WHEN_BUCKETED:
@@ -65,8 +82,12 @@ def forecast(record: Record, settings: Settings) -> Forecast | None:
         # That device's weights, gradients and optimizer state are host RAM.
         on_device = min(each, max(rank.device_bytes.peak or 0, rank.facts.weight_bytes or 0))
         new_each += -on_device / 2 if settings.bf16_weights else on_device
-    # Replicas take turns to load and move, and one of them saves, so what those add is added once.
-    total = shared + after * new_each + max(0, peak - together)
+    # Replicas take turns to load and move, while the others hold little more than their weights.
+    waiting = min(new_each, max(0, settled - shared) / before)
+    loading = max(record.ram.by_phase.get(phase, 0) for phase in ("loading", "moving"))
+    in_turns = loading + (after - before) * waiting
+    # One replica saves, so what that adds is added once.
+    total = max(in_turns, shared + after * new_each + (0 if loading >= peak else max(0, peak - together)))
     kernel = fullest.holders.get(KERNEL, 0) if fullest and not earlier.memory_limit else 0
     partial = record.status != "finished" or (earlier.steps is not None and settings.steps is None)
     return Forecast(
