@@ -36,6 +36,14 @@ def test_a_slowdown_is_told_from_noise(seed, capsys):
     assert main(["compare", "slow", "a", "--fail-slower", "10"]) == 0
 
 
+def test_a_busy_machine_neither_fakes_nor_hides_a_slowdown():
+    busy = np.repeat([1.2, 1.0, 1.2], [90, 50, 60])
+    for seed, (name, pace) in enumerate({"calm": 0.1, "busy": 0.1 * busy, "slow": 0.125}.items()):
+        record_run(name, pace * np.random.default_rng(seed).lognormal(0, 0.05, 200))
+    assert main(["compare", "calm", "busy", "--fail-slower", "1"]) == 0
+    assert main(["compare", "busy", "slow", "--fail-slower", "10"]) == 1
+
+
 def test_compiles_are_kept_apart_from_the_steady_speed_and_still_count():
     quick = noisy("quick", 0.1, 0, compiles=[1])
     recompiling = noisy("recompiling", 0.1, 1, compiles=range(1, 100))

@@ -18,6 +18,8 @@ _BLOCKS = 16
 _FEWEST_BLOCKS, _SHORTEST_BLOCK = 4, 2
 # Two runs differ by about this much in ways that neither shows, such as a machine's other load.
 RUN_TO_RUN = 0.07
+# The standard error of the least of 4 to 16 normal values, over the median gap between two of them.
+_ERROR_OF_LEAST = 0.65
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,9 @@ def steady_ratio(baseline: Record, other: Record) -> Ratio | None:
     fewest = min(map(len, costs))
     if fewest < _FEWEST_BLOCKS:
         return None
-    # Medians and their robust standard errors: another program's burst slows a few blocks a lot.
-    centres = [float(np.median(blocks)) for blocks in costs]
-    errors = [
-        1.86 * np.median(np.abs(b - centre)) / math.sqrt(len(b))
-        for b, centre in zip(costs, centres, strict=True)
-    ]
+    # Each run's quickest block: on a shared machine, other work slows stretches of a run and speeds up none.
+    quickest = [float(blocks.min()) for blocks in costs]
+    # Noise is judged between neighbouring blocks, which such a stretch slows alike.
+    errors = [_ERROR_OF_LEAST * float(np.median(np.abs(np.diff(blocks)))) for blocks in costs]
     student = 1.96 + 2.4 / (fewest - 1) + 4 / (fewest - 1) ** 2
-    return Ratio(math.exp(centres[1] - centres[0]), math.hypot(student * math.hypot(*errors), RUN_TO_RUN))
+    return Ratio(math.exp(quickest[1] - quickest[0]), math.hypot(student * math.hypot(*errors), RUN_TO_RUN))
