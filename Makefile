@@ -1,5 +1,6 @@
 # Everything lives in .venv. `make demo` and `make test` need only Python 3.11+, make and g++.
 PYTHON ?= python3
+MAKEFLAGS += --jobs=2
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
@@ -13,7 +14,9 @@ CORE := $(patsubst %,tests/test_%.py,watching bucketing precision replicas findi
 demo: $(VENV)/installed
 	$(BIN)/jupyter lab notebooks/1-quickstart.ipynb $(if $(filter 0,$(shell id -u)),--allow-root)
 
+# The tests start a thousand processes, which would each compile our source under PYTHONDONTWRITEBYTECODE.
 test: lint browser $(TRANSFORMERS_4) $(COLAB)
+	$(BIN)/python -m compileall -q xla_dash
 	$(BIN)/python $(PYTEST)
 
 test-faults: $(VENV)/installed

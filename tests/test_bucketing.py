@@ -238,13 +238,14 @@ def test_a_graph_that_runs_again_sees_its_updated_weights(monkeypatch):
         return subprocess.check_output([sys.executable, "-c", source], text=True)
 
     monkeypatch.setenv("XLA_FLAGS", "")
-    assert printed(DOUBLING) == "1.0\n"
     assert xla_dash.run(script(DOUBLING, "import torch, torch_xla")).output == "8.0\n"
     watch = f"with xla_dash.watch() as run: exec({DOUBLING!r})"
     assert printed(watch).startswith("8.0\n")
     load = "import IPython; IPython.InteractiveShell.instance().run_line_magic('load_ext', 'xla_dash')"
     assert printed(load, DOUBLING) == "8.0\n"
-    assert "out-of-date weights" in printed("torch_xla.device()", watch, "print(run.notes)")
+    too_late = printed("torch_xla.device()", watch, "print(run.notes)")
+    assert too_late.startswith("1.0\n")
+    assert "out-of-date weights" in too_late
 
 
 def test_given_edges_are_used_and_the_plan_is_shown():
