@@ -43,10 +43,11 @@ def register(shell: InteractiveShell) -> None:
 
     from xla_dash import devices
     from xla_dash.errors import XlaDashError
+    from xla_dash.launch.provenance import installed_versions
 
     # Now, since a Trainer starts the device before it can be watched. A run reports any error.
     with contextlib.suppress(XlaDashError):
-        devices.detect(os.environ).prepare_this_process()
+        devices.detect(os.environ).prepare_this_process(installed_versions())
 
     def xla_dash(line: str, cell: str | None = None) -> Run | None:
         return _run_magic(shell, line, cell)

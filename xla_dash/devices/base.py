@@ -84,7 +84,7 @@ class Device(ABC):
                 )
         return dict(self.environment)
 
-    def prepare_this_process(self) -> str | None:
+    def prepare_this_process(self, versions: Mapping[str, str]) -> str | None:
         """For training in the kernel: set what a worker is given. If it is too late, says what to do."""
         return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import re
 import sys
@@ -12,8 +11,8 @@ from pathlib import Path
 from xla_dash.devices.base import Device, MemoryGauge
 from xla_dash.settings import Settings
 
-# XNNPACK packs a large matrix product's weights once for each address. A weight that is updated in place
-# keeps its address, so a graph that runs again goes on using the old values.
+# With XNNPACK, a large matrix product in a graph that runs again misses in-place updates of its weights.
+# It seems to pack them once for each address.
 _XNNPACK = "--xla_cpu_use_xnnpack"
 _GRAPH_SIZES = re.compile(
     r"Graph input size: ([\d.]+) GB\n.*output size: ([\d.]+) GB\n.*Aliased Input size: ([\d.]+) GB\n"
@@ -74,10 +73,10 @@ class Cpu(Device):
         return f"XLA's CPU device, {self.count()} cores"
 
     def environment_for(self, settings: Settings, versions: Mapping[str, str]) -> dict[str, str]:
-        return super().environment_for(settings, versions) | self._repaired_flags()
+        return super().environment_for(settings, versions) | self._repaired_flags(versions)
 
-    def prepare_this_process(self) -> str | None:
-        flags, torch_xla = self._repaired_flags(), sys.modules.get("torch_xla")
+    def prepare_this_process(self, versions: Mapping[str, str]) -> str | None:
+        flags, torch_xla = self._repaired_flags(versions), sys.modules.get("torch_xla")
         if flags and torch_xla and torch_xla._XLAC._xla_runtime_is_initialized():
             return (
                 "torch-xla 2.9's CPU device can multiply by out-of-date weights, and it started too early for"
@@ -87,11 +86,10 @@ class Cpu(Device):
         os.environ.update(flags)
         return None
 
-    def _repaired_flags(self) -> dict[str, str]:
+    def _repaired_flags(self, versions: Mapping[str, str]) -> dict[str, str]:
         given = self.environment.get("XLA_FLAGS", "")
         # No other release is known to have the fault, and a flag that XLA does not know ends the process.
-        installed = importlib.metadata.distributions(name="torch-xla")
-        if _XNNPACK in given or not any(package.version.startswith("2.9.") for package in installed):
+        if _XNNPACK in given or not versions.get("torch-xla", "").startswith("2.9."):
             return {}
         return {"XLA_FLAGS": f"{given} {_XNNPACK}=false".strip()}
 

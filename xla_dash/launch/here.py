@@ -12,6 +12,7 @@ from typing import Any
 from xla_dash import metrics
 from xla_dash.errors import XlaDashError
 from xla_dash.launch.job import Job
+from xla_dash.launch.provenance import installed_versions
 from xla_dash.launch.sampler import Sampler
 from xla_dash.launch.start import create_job
 from xla_dash.record.schema import End, Ending
@@ -78,7 +79,7 @@ def _session(job: Job, between_steps: Callable[[], None], end: End) -> Iterator[
 
     session = Session(job)
     session.stopper.between_steps = between_steps
-    if too_late := job.device.prepare_this_process():
+    if too_late := job.device.prepare_this_process(installed_versions()):
         session.note(too_late)
     status: Ending = "finished"
     try:
