@@ -24,7 +24,8 @@ pytestmark = pytest.mark.xdist_group("faults")
 FAULTS = ("worker", "supervisor", "disk", "truncation", "kernel")
 TRAINING = """
 import os, time, torch_xla.core.xla_model as xm
-while not os.path.exists(os.sys.argv[1]):
+# The ranks must agree to end, or one leaves the other in its all-reduce.
+while not xm.all_reduce("sum", torch.tensor([float(os.path.exists(os.sys.argv[1]))]).to(device)).item():
     model(torch.randn(8, 4).to(device)).pow(2).mean().backward()
     xm.optimizer_step(optimizer, barrier=True); optimizer.zero_grad(); print("a step" * 20); time.sleep(0.002)
 """
