@@ -46,16 +46,23 @@ def _pages(pid: int) -> _Pages:
 
 
 class _Holder:
-    def __init__(self, process: psutil.Process, name: str) -> None:
+    """Processes change while they are measured, one after another. Whatever may have been counted twice is
+    left for the next measurement, since it could end a run that is within its limit.
+    """
+
+    def __init__(self, process: psutil.Process, name: str, before_any_was_measured: _Pages) -> None:
         self.process, self.name = process, name
-        self.pages, self._pss, after = (
-            _pages(process.pid),
-            process.memory_full_info().pss,
-            _pages(process.pid),
-        )
-        # It may grow while we measure. Counting that twice could end a run that is within its limit.
-        self._private = max(self.pages.private, after.private)
-        self._files = max(self.pages.files, after.files)
+        before, pss, self.pages = _pages(process.pid), process.memory_full_info().pss, _pages(process.pid)
+        self._private = max(before.private, self.pages.private)
+        self._files = max(before.files, self.pages.files)
+        # A process measured earlier may have been given the whole of the pages that this one now shares.
+        self._counted_files = min(before_any_was_measured.files, self._files)
+        self._pss = pss - (self._files - self._counted_files)
+
+    @property
+    def uncounted(self) -> int:
+        """Newly mapped pages. Only PSS can tell whether another process holds them already."""
+        return max(0, self.pages.files - self._counted_files)
 
     def poll(self) -> tuple[int, int]:
         """What it holds now, and the most that it has held since the last poll."""
@@ -97,7 +104,8 @@ class Sampler:
         elif held > min(self.peak + _NOTICEABLE_BYTES, 1.25 * self._written) or self._is_silent():
             self._record([(holder, size) for holder, size, _ in polled])
         # New replicas and data loaders are found only by measuring.
-        if time.monotonic() >= self._due or held > 1.25 * self._measured:
+        uncounted = sum(holder.uncounted for holder in self._holders if holder.name != KERNEL)
+        if time.monotonic() >= self._due or held + uncounted > 1.25 * self._measured:
             self._measure()
 
     def _is_silent(self) -> bool:
@@ -107,9 +115,10 @@ class Sampler:
     def _measure(self) -> None:
         began, cpu_before = time.monotonic(), time.thread_time()
         names, self._holders = self._names(), []
+        before = {pid: _pages(pid) for pid in names}
         for pid, name in names.items():
             with contextlib.suppress(psutil.Error):
-                self._holders.append(_Holder(psutil.Process(pid), name))
+                self._holders.append(_Holder(psutil.Process(pid), name, before[pid]))
         self._record([(holder, holder.poll()[0]) for holder in self._holders])
         self._measured = self._written
         self._due = began + max(_FASTEST_PERIOD, (time.thread_time() - cpu_before) / _DUTY)
