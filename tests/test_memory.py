@@ -8,13 +8,15 @@ import sys
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from helpers import PRELUDE, WORKLOADS, codes, failed, found, script, until
 
 import xla_dash
 from xla_dash import ram_forecast
-from xla_dash.launch import memory
+from xla_dash.launch import memory, sampler
+from xla_dash.record.writer import EventWriter
 from xla_dash.settings import Settings
 
 MIB = 2**20
@@ -153,6 +155,60 @@ def test_the_notebooks_data_is_one_copy_for_all_replicas_and_stays_the_notebooks
     assert 0.8 < (large.summary["peak_host_bytes"] - small.summary["peak_host_bytes"]) / data.nbytes < 1.2
 
 
+MAPPER = """
+import mmap, sys
+with open("data", "rb") as file:
+    print(flush=True); input()
+    mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ)
+    print(flush=True); sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def mappers(tmp_path, monkeypatch):
+    """A sampler of two processes, each of which maps the same 256 MiB when it is told to."""
+    Path("data").write_bytes(bytes(256 * MIB))
+    monkeypatch.setattr(sampler, "_FASTEST_PERIOD", 3600)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with (
+        subprocess.Popen([sys.executable, "-c", MAPPER], **pipes) as first,
+        subprocess.Popen([sys.executable, "-c", MAPPER], **pipes) as second,
+        contextlib.closing(EventWriter(tmp_path / "host.jsonl", 0)) as writer,
+    ):
+        assert first.stdout.readline() == second.stdout.readline() == "\n"
+        yield sampler.Sampler(writer, second.pid, dict, warm_parent=first.pid), first, second
+
+
+def map_data(process):
+    print(file=process.stdin)
+    process.stdout.readline()
+
+
+def test_a_file_mapped_while_processes_are_measured_counts_once(mappers, monkeypatch):
+    watcher, first, second = mappers
+    measure = psutil.Process.memory_full_info
+
+    def measure_then_share(process):
+        monkeypatch.setattr(psutil.Process, "memory_full_info", measure)
+        found = measure(process)
+        map_data(second)
+        return found
+
+    map_data(first)
+    monkeypatch.setattr(psutil.Process, "memory_full_info", measure_then_share)
+    watcher.poll()
+    watcher.poll()
+    assert 256 * MIB < watcher.peak < 300 * MIB
+
+
+def test_a_newly_mapped_file_is_measured_at_once(mappers):
+    watcher, first, _ = mappers
+    watcher.poll()
+    map_data(first)
+    watcher.poll()
+    assert 256 * MIB < watcher.peak < 300 * MIB
+
+
 LOADING = """
 import os, time, torch, torch_xla, torch_xla.core.xla_model as xm
 model = torch.nn.Linear(2048, 2048); began = time.time()
@@ -161,6 +217,30 @@ while time.process_time() < until: pass
 model.to("xla"); os.write(1, f"<{began} {time.time()}>".encode())
 xm.rendezvous("moved")
 """
+
+
+CHECKPOINT = """
+import sys, time, torch, torch_xla
+with torch.device("meta"):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+weights = torch.load("weights.pt", mmap=True)
+model.load_state_dict(weights, assign=True)
+if "--edit" in sys.argv:
+    weights["3.weight"] += 1
+model.to("xla"); time.sleep(0.6)
+assert all(torch.equal(moved.cpu(), weights[name]) for name, moved in list(model.state_dict().items())[2:4])
+print("sum", int(weights["3.weight"].sum()))
+"""
+
+
+def test_a_mapped_checkpoint_is_freed_as_it_moves_and_keeps_its_values(without_patch):
+    torch.save({f"{layer}.weight": torch.ones(2048, 2048) for layer in range(16)}, "weights.pt")
+    freed, edited = (xla_dash.run(script(CHECKPOINT, prelude=""), args) for args in ([], ["--edit"]))
+    assert f"sum {2048**2}" in freed.output
+    assert f"sum {2 * 2048**2}" in edited.output
+    assert (freed.summary["compiles"], freed.summary["executions"], freed.notes) == (0, 0, [])
+    without_patch("free-while-moving")
+    assert xla_dash.run("train.py").summary["peak_host_bytes"] > freed.summary["peak_host_bytes"] + 128 * MIB
 
 
 def test_replicas_take_turns_to_load_and_move(without_patch):

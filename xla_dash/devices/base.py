@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xla_dash.errors import XlaDashError
 from xla_dash.settings import Settings
@@ -108,6 +108,9 @@ class Device(ABC):
 
     def prepare_replica(self, rank: int, settings: Settings) -> None:  # noqa: B027
         """In a replica of our own, before its first graph."""
+
+    def await_upload(self, tensor: Any) -> None:  # noqa: B027
+        """Wait, where the runtime lets us, until it has freed its host copy of a tensor just sent."""
 
     def memory_gauge(self) -> MemoryGauge:
         return MemoryGauge()

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from xla_dash.devices.base import Device, MemoryGauge
 from xla_dash.settings import Settings
@@ -107,6 +108,11 @@ class Cpu(Device):
         from xla_dash.devices import gloo
 
         gloo.join_torchrun()
+
+    def await_upload(self, tensor: Any) -> None:
+        from torch_xla.utils.dlpack import to_dlpack
+
+        to_dlpack(tensor)  # Waits for the buffer, and copies nothing.
 
     def memory_gauge(self) -> MemoryGauge:
         return CpuGauge()
