@@ -7,6 +7,7 @@ Blocks of steps alternate between the arms in one process, so that the machine's
 
 import contextlib
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -79,9 +80,10 @@ def overhead(layers: int, count: int) -> None:
             watched.append(cpu_a_step(step, count) - bare[-1])
         logged.append(cpu_a_step(step, count, lambda loss: xm.add_step_closure(scalars, (loss,))) - bare[-1])
     base, ours, theirs = map(statistics.median, (bare, watched, logged))
+    error = statistics.stdev(statistics.median(random.choices(watched, k=ROUNDS)) for _ in range(1000))
     print(
-        f"{1e3 * base:.1f} ms step: watching adds {1e6 * ours:.0f} µs ({ours / base:.1%}),"
-        f" TensorBoard {1e6 * theirs:.0f} µs; ratio {ours / theirs:.2f}"
+        f"{1e3 * base:.1f} ms step: watching adds {1e6 * ours:.0f} ± {1e6 * error:.0f} µs"
+        f" ({ours / base:.1%}), TensorBoard {1e6 * theirs:.0f} µs; ratio {ours / theirs:.2f}"
     )
 
 

@@ -28,8 +28,12 @@ def _watch_model_calls(session: Session, _: Any) -> None:
             models[id(module)] = module
         return True
 
-    # Written out, without `wrap`, because every layer of every step passes through here.
+    is_stock = original is torch.nn.Module._wrapped_call_impl
+
+    # Every layer of every step passes through here, so it takes the place of torch's own outer call.
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if session.inside and is_stock and module._compiled_call_impl is None:
+            return module._call_impl(*args, **kwargs)
         if session.inside or not is_model(module) or not session.is_caller:
             return original(module, *args, **kwargs)
         return session.call_model(original.__get__(module), module, args, kwargs)

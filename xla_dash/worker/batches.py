@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
 def _collect(found: list[tuple[str, torch.Tensor]], name: str, value: Any, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        if value.dim() and len(found) < _MOST_INPUTS:
+        if len(found) < _MOST_INPUTS and value.shape:
             found.append((name, value))
     elif depth and isinstance(value, _SEQUENCES):
         for index, inner in enumerate(value[:_MOST_INPUTS]):
@@ -34,19 +34,25 @@ def _collect(found: list[tuple[str, torch.Tensor]], name: str, value: Any, depth
 
 def attention_mask(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
     """Where it marks the real tokens, as transformers' two-dimensional one does."""
-    named = args[0] if args and isinstance(args[0], Mapping) else kwargs
+    is_named = args and type(args[0]) is not torch.Tensor and isinstance(args[0], _MAPPINGS)
+    named = args[0] if is_named else kwargs
     mask = named.get("attention_mask")
     return mask if type(mask) is torch.Tensor and mask.dim() == 2 else None
 
 
 def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
     inputs: list[tuple[str, torch.Tensor]] = []
-    _collect(inputs, "input", args, _DEEPEST)
-    _collect(inputs, "", kwargs, _DEEPEST)
+    if args:
+        _collect(inputs, "input", args, _DEEPEST)
+    if kwargs:
+        _collect(inputs, "", kwargs, _DEEPEST)
     if not inputs:
         return Batch()
-    main = dict(inputs).get("input_ids", inputs[0][1])
-    is_text = main.dim() > 1 and not main.is_floating_point()
-    return Batch(
-        tuple((name, t.shape) for name, t in inputs), main.shape[0], main.numel() if is_text else None
-    )
+    main, shapes = inputs[0][1], []
+    for name, tensor in inputs:
+        shapes.append((name, tensor.shape))
+        if name == "input_ids":
+            main = tensor
+    shape = main.shape
+    is_text = len(shape) > 1 and not main.is_floating_point()
+    return Batch(tuple(shapes), shape[0], shape.numel() if is_text else None)

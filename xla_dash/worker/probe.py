@@ -38,7 +38,7 @@ class Probe:
         self.keeps_values = True
         self._steps = 0
         self._gauge: MemoryGauge | None = gauge
-        self._held = HeldValues()
+        self.held = HeldValues()
         self._metrics: set[str] = set()
         self._optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None
 
@@ -56,7 +56,7 @@ class Probe:
 
         # Shared with the recorder's thread.
         self._lock = threading.RLock()
-        self._rows: list[tuple[float, int | None, int | None, int | None]] = []
+        self._rows: list[tuple[float, list[Batch], int | None]] = []
         self._announced: Activity | None = None
 
     @harmless
@@ -117,8 +117,10 @@ class Probe:
     @harmless
     def boundary_passed(self) -> None:
         self.boundaries += 1
-        self._end_step()
-        self._note_compiles()
+        if self.updates == self._steps:
+            self._note_compiles()
+        else:
+            self._end_step()
         self._batch_is_fresh = self._batch_is_fresh and self.activity == "training"
 
     @harmless
@@ -146,7 +148,7 @@ class Probe:
             self.recorder.note(f"Only the first {MOST_METRICS} metrics are recorded.")
             return
         self._metrics.add(name)
-        self._held.add(
+        self.held.add(
             self.recorder.redact(name[:100]), Point(self._current_step(), parts, divisors or [], scale)
         )
 
@@ -163,13 +165,11 @@ class Probe:
             self._losses, self._counted, self._real_tokens, self._batch_is_fresh = [], [], [], False
             compiled, self._compiled = self._compiled, False
         if losses and "loss" not in self._metrics and self.keeps_values:
-            self._held.add("loss", Point(self._steps, losses))
+            self.held.add("loss", Point(self._steps, losses))
         if real_tokens:
-            self._held.add(REAL_TOKENS, Point(self._steps, real_tokens))
-        self._held.release_computed()
-        samples = sum(batch.samples or 0 for batch in counted) or None
-        tokens = sum(batch.tokens or 0 for batch in counted) or None
-        row = (self.recorder.now(), samples, tokens, self._device_bytes(compiled))
+            self.held.add(REAL_TOKENS, Point(self._steps, real_tokens))
+        self.held.release_computed()
+        row = (self.recorder.now(), counted, self._device_bytes(compiled))
         with self._lock:
             self._rows.append(row)
         if self._steps == 1:
@@ -225,7 +225,9 @@ class Probe:
             rows, self._rows = self._rows, []
             if rows:
                 totals = self.counters.executions(), self.counters.cache_hits()
-                times, samples, tokens, device_bytes = map(list, zip(*rows, strict=True))
+                times, counted, device_bytes = map(list, zip(*rows, strict=True))
+                samples = [sum(batch.samples or 0 for batch in step) or None for step in counted]
+                tokens = [sum(batch.tokens or 0 for batch in step) or None for step in counted]
                 self.recorder.write(Steps(times, samples, tokens, device_bytes, *totals))
             activity = "compiling" if self.counters.compile_begun() else self.activity
             if activity != self._announced:
@@ -235,7 +237,7 @@ class Probe:
     @harmless
     def publish_values(self) -> None:
         """Called from a thread of its own, since reading a value waits for the device."""
-        self.recorder.write(*self._held.collect())
+        self.recorder.write(*self.held.collect())
 
     @harmless
     def finish(self) -> None:
@@ -243,7 +245,7 @@ class Probe:
         self._note_compiles()
         self.publish()
         xla.wait_for_device()
-        self._held.release_computed(last_chance=True)
+        self.held.release_computed(last_chance=True)
         self.publish_values()
         self.recorder.write(Facts(executions=self.counters.executions()))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import queue
 import threading
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -16,6 +17,33 @@ _MOST_NOTES = 50
 _LONGEST_NOTE = 1000
 
 
+class Beat(threading.Thread):
+    """Runs its tasks once a period."""
+
+    def __init__(self, tasks: tuple[Callable[[], None], ...]) -> None:
+        super().__init__(name="xla_dash recorder", daemon=True)
+        self._tasks = tasks
+        self._goes_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        while self._wait():
+            for task in self._tasks:
+                task()
+
+    def _wait(self) -> bool:
+        try:
+            return self._goes_on.get(timeout=PERIOD_SECONDS)
+        except queue.Empty:
+            return True
+
+    def hurry(self) -> None:
+        if self._goes_on.empty():
+            self._goes_on.put(True)
+
+    def end(self) -> None:
+        self._goes_on.put(False)
+
+
 class Recorder:
     def __init__(self, job: Job, rank: int) -> None:
         self._writer = EventWriter(job.folder / RANK_EVENTS.format(rank), job.started)
@@ -23,8 +51,7 @@ class Recorder:
         self.now = self._writer.now
         self.write = self._writer.write
         self._notes: set[str] = set()
-        self._closing = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._beats: list[Beat] = []
 
     def note(self, text: str) -> None:
         """Tell the user something, once."""
@@ -32,21 +59,18 @@ class Recorder:
             self._notes.add(text)
             self.write(Note(self.redact(text)[:_LONGEST_NOTE]))
 
-    def every_period(self, *tasks: Callable[[], None]) -> None:
+    def every_period(self, *tasks: Callable[[], None]) -> Beat:
         """A thread, because the training thread is silent for the whole of a compile."""
-
-        def beat() -> None:
-            while not self._closing.wait(PERIOD_SECONDS):
-                for task in tasks:
-                    task()
-
-        self._threads.append(threading.Thread(target=beat, name="xla_dash recorder", daemon=True))
-        self._threads[-1].start()
+        beat = Beat(tasks)
+        self._beats.append(beat)
+        beat.start()
+        return beat
 
     def stop_beating(self) -> None:
-        self._closing.set()
-        for thread in self._threads:
-            thread.join()
+        for beat in self._beats:
+            beat.end()
+        for beat in self._beats:
+            beat.join()
 
     def close(self, *last: Event) -> None:
         self.write(*last)

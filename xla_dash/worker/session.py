@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,8 @@ class Session:
         self.probe.keeps_values = not job.settings.precompile  # Its graphs return zeros.
         keeps_result = isinstance(job.code, Shipped) and rank == 0 and not job.settings.precompile
         self.trained = TrainedModels() if keeps_result else None
+        # The one that was last called for training.
+        self.model: Callable[[], torch.nn.Module | None] = lambda: None
         self.before_training_call: list[Callable[[torch.nn.Module], None]] = []
         self.before_move: list[Callable[[torch.nn.Module], None]] = []
         # True within a model call or a backward pass, whose inner calls are not ours to watch.
@@ -74,7 +77,7 @@ class Session:
         self.inquiry.install()
         self.probe.publish()
         self.recorder.every_period(self.probe.publish, self.stopper.poll)
-        self.recorder.every_period(self.probe.publish_values)
+        self.probe.held.when_many = self.recorder.every_period(self.probe.publish_values).hurry
         if self.job.is_replicated:
             self.recorder.every_period(StallWatch(self).poll)
 
@@ -137,6 +140,7 @@ class Session:
         self.stopper.check(training)
         self.probe.model_called(args, kwargs, batch)
         if training:
+            self.model = weakref.ref(model)
             for callback in self.before_training_call:
                 callback(model)
             if self.trained:

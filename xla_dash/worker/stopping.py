@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import threading
 import time
@@ -40,8 +39,10 @@ class Stopper:
         """Called as new work begins, so that the last step's logging and checkpoint are complete."""
         if self.updating:
             return
-        with contextlib.suppress(Exception):  # A fault in a view must not end the training.
+        try:  # noqa: SIM105 (`suppress` is three more calls, twice a step)
             self.between_steps()
+        except Exception:  # A fault in a view must not end the training.
+            pass
         if self._requested_at is not None:
             raise Stopped
         if training and self._trial_steps is not None and self._probe.updates >= self._trial_steps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from xla_dash.worker import xla
 
 # A loop with no step boundary never computes its losses, and we must not hold them for ever.
 _MOST_WAITING = 2048
+# Every step boundary visits each live tensor, so quick steps cannot wait a whole period for a reading.
+_MANY = 32
 
 
 @dataclass(slots=True)
@@ -76,6 +79,7 @@ class HeldValues:
     def __init__(self) -> None:
         self._waiting: dict[str, deque[Point]] = defaultdict(deque)
         self._released: deque[tuple[str, Point]] = deque()
+        self.when_many: Callable[[], None] = lambda: None
 
     def add(self, name: str, point: Point) -> None:
         queue = self._waiting[name]
@@ -94,6 +98,8 @@ class HeldValues:
                 elif len(queue) <= _MOST_WAITING and not last_chance:
                     break
                 queue.popleft()
+        if len(self._released) >= _MANY:
+            self.when_many()
 
     def collect(self) -> list[Values]:
         """Read the released points in one transfer."""

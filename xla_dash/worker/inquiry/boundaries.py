@@ -25,7 +25,6 @@ class Boundaries(Check):
 
     def install(self) -> None:
         self._told: set[str] = set()
-        self.follow_model()
         self.session.patcher.update_hook(self._before_update)
 
     @harmless
@@ -36,7 +35,7 @@ class Boundaries(Check):
         since = (self.probe.boundaries, self.probe.updates)
         count = self._backwards[1] + 1 if self._backwards[0] == since else 1
         self._backwards = (since, count)
-        if count < _TOO_MANY - 1 or "backward" in self._told or (model := self.model()) is None:
+        if count < _TOO_MANY - 1 or "backward" in self._told or (model := self.session.model()) is None:
             return
         earlier, self._backward_place = self._backward_place, self.here()
         gradient = next((weight.grad for weight in model.parameters() if weight.grad is not None), None)

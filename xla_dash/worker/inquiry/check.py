@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,8 +19,6 @@ class Check:
         self.session = session
         self.recorder = session.recorder
         self.probe = session.probe
-        # The model that was last called for training, once `follow_model` has been called.
-        self.model: Callable[[], torch.nn.Module | None] = lambda: None
 
     def install(self) -> None:
         """Add the hooks."""
@@ -31,9 +28,6 @@ class Check:
 
     def here(self) -> Place | None:
         return self.session.places.at(sys._getframe())
-
-    def follow_model(self) -> None:
-        self.session.before_training_call.append(lambda model: setattr(self, "model", weakref.ref(model)))
 
 
 def weights_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:

@@ -25,7 +25,6 @@ class Rounding(Check):
     def install(self) -> None:
         self._before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._place: Place | None = None
-        self.follow_model()
         if os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_EN") != "1":
             self.session.patcher.update_hook(self._before_update)
 
@@ -50,7 +49,7 @@ class Rounding(Check):
             self.recorder.write(Clue("rounding", step - 1, self._place, share=round(share, 3)))
 
     def _choose(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-        model = self.model()
+        model = self.session.model()
         is_plain = type(optimizer).__module__.startswith(_PLAIN_OPTIMIZERS)
         if (
             model is None

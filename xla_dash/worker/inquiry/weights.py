@@ -30,7 +30,6 @@ class Weights(Check):
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._moves: list[tuple[weakref.ref[torch.nn.Module], list[_Names], Place | None]] = []
         self._model_place: Place | None = None
-        self.follow_model()
         self.session.before_training_call.append(self._model_called)
         self.session.before_move.append(self._moving)
         self.session.patcher.update_hook(self._before_update)
@@ -76,7 +75,7 @@ class Weights(Check):
         self._moves.clear()
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer, place: Place | None) -> None:
-        model, step = self.model(), self.probe.updates + 1
+        model, step = self.session.model(), self.probe.updates + 1
         own = list(model.parameters()) if model is not None else []
         held = [weight for weight in weights_of(optimizer) if weight.requires_grad]
         if not held:
