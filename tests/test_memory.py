@@ -220,27 +220,48 @@ xm.rendezvous("moved")
 
 
 CHECKPOINT = """
-import sys, time, torch, torch_xla
+import sys, psutil, torch, torch_xla
 with torch.device("meta"):
-    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(8)))
 weights = torch.load("weights.pt", mmap=True)
 model.load_state_dict(weights, assign=True)
-if "--edit" in sys.argv:
-    weights["3.weight"] += 1
-model.to("xla"); time.sleep(0.6)
-assert all(torch.equal(moved.cpu(), weights[name]) for name, moved in list(model.state_dict().items())[2:4])
-print("sum", int(weights["3.weight"].sum()))
+model.register_buffer("unusual", torch.ones(2**20).to(torch.float8_e4m3fn))
+weights["3.weight"][: int(sys.argv[1])] += 1
+model.to("xla")
+mapped = sum(m.rss for m in psutil.Process().memory_maps() if m.path.endswith("weights.pt"))
+print("found", mapped // 2**20, int(weights["3.weight"].sum()), int(model[3].weight.cpu().sum()))
 """
 
 
 def test_a_mapped_checkpoint_is_freed_as_it_moves_and_keeps_its_values(without_patch):
-    torch.save({f"{layer}.weight": torch.ones(2048, 2048) for layer in range(16)}, "weights.pt")
-    freed, edited = (xla_dash.run(script(CHECKPOINT, prelude=""), args) for args in ([], ["--edit"]))
-    assert f"sum {2048**2}" in freed.output
-    assert f"sum {2 * 2048**2}" in edited.output
-    assert (freed.summary["compiles"], freed.summary["executions"], freed.notes) == (0, 0, [])
+    def move(edited_rows):
+        run = xla_dash.run(script(CHECKPOINT, prelude=""), [str(edited_rows)])
+        mapped_mib, on_host, on_device = map(int, run.output.split("found")[1].split()[:3])
+        assert on_host == on_device == 2048 * (2048 + edited_rows)
+        assert (run.summary["compiles"], run.summary["executions"], run.notes) == (0, 0, [])
+        return mapped_mib
+
+    torch.save({f"{layer}.weight": torch.ones(2048, 2048) for layer in range(8)}, "weights.pt")
+    assert move(edited_rows=0) < 32
+    assert move(edited_rows=100) >= 128
     without_patch("free-while-moving")
-    assert xla_dash.run("train.py").summary["peak_host_bytes"] > freed.summary["peak_host_bytes"] + 128 * MIB
+    assert move(edited_rows=0) >= 128
+
+
+DROPPED = """
+import psutil, torch, torch_xla
+for dtype in (torch.float32, torch.bfloat16) * 3:
+    torch.nn.Linear(4096, 8192, dtype=dtype).to("xla")
+    print("holds", psutil.Process().memory_info().rss)
+"""
+
+
+def test_a_model_that_is_dropped_leaves_the_device():
+    held = [
+        int(size) for size in re.findall(r"holds (\d+)", xla_dash.run(script(DROPPED, prelude="")).output)
+    ]
+    assert len(held) == 6
+    assert min(held[-2:]) < held[0] + 128 * MIB
 
 
 def test_replicas_take_turns_to_load_and_move(without_patch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -110,9 +111,12 @@ class Cpu(Device):
         gloo.join_torchrun()
 
     def await_upload(self, tensor: Any) -> None:
+        import torch
         from torch_xla.utils.dlpack import to_dlpack
 
-        to_dlpack(tensor)  # Waits for the buffer, and copies nothing.
+        with contextlib.suppress(RuntimeError):  # DLPack has no 8-bit floats.
+            # The export waits for the buffer, and copies nothing. Only importing it lets go of it again.
+            torch.from_dlpack(to_dlpack(tensor))
 
     def memory_gauge(self) -> MemoryGauge:
         return CpuGauge()
