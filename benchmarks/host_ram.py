@@ -7,6 +7,7 @@ Both arms run xlm_r_head.py, and the same loop here sums the PSS of each arm's w
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,8 @@ from xla_dash import ram_forecast
 from xla_dash.units import format_bytes
 
 WORKLOAD = Path(__file__).with_name("xlm_r_head.py").absolute()
+# A peak depends on which copies happen to overlap, by half a GiB from one run to the next.
+ROUNDS = 3
 
 
 def peak_of(*arguments: object) -> int:
@@ -43,14 +46,22 @@ def main() -> None:
     print("| nprocs | Spawned | Ours | Without the device's weights | Ratio | Forecast from nprocs 1 |")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for nprocs in (1, 2, 4):
-            theirs = peak_of(WORKLOAD, model, "--spawn", nprocs)
-            ours = peak_of("-m", "xla_dash", "run", "--nprocs", nprocs, "--out", nprocs, WORKLOAD, model)
-            run = xla_dash.load(str(nprocs))
+            watched = ("-m", "xla_dash", "run", "--nprocs", nprocs, "--out")
+            pairs = [
+                (
+                    peak_of(WORKLOAD, model, "--spawn", nprocs),
+                    peak_of(*watched, f"{nprocs}-{n}", WORKLOAD, model),
+                )
+                for n in range(ROUNDS)
+            ]
+            theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+            run = xla_dash.load(f"{nprocs}-0")
             on_device = nprocs * run.record.ranks[0].facts.weight_bytes
-            foreseen = ram_forecast.forecast(xla_dash.load("1").record, run.settings).bytes
+            foreseen = ram_forecast.forecast(xla_dash.load("1-0").record, run.settings).bytes
             error = f"{foreseen / run.summary['peak_host_bytes'] - 1:+.0%}" if nprocs > 1 else ""
             rest = f"{format_bytes(ours - on_device)} against {format_bytes(theirs - on_device)}"
-            ratio = f"{(ours - on_device) / (theirs - on_device):.2f}"
+            each = sorted((one - on_device) / (other - on_device) for other, one in pairs)
+            ratio = f"{(ours - on_device) / (theirs - on_device):.2f} ({each[0]:.2f} to {each[-1]:.2f})"
             print(
                 "|",
                 nprocs,
